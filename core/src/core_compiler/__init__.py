@@ -1,0 +1,9 @@
+"""A tensor compiler whose every back end is a plugin.
+
+Names are imported on first use, so that listing targets does not load NumPy. `__init__.pyi` is the
+list of them.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,75 @@
+"""The loop IR: what schedules build and code generators consume."""
+
+from .nodes import (  # isort: skip  (first, since it loads the modules that its operators call)
+    Address,
+    Affine,
+    Apply,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    Index,
+    IndexLike,
+    Intrinsic,
+    Lane,
+    Load,
+    Operand,
+    Register,
+    Shuffle,
+    Tensor,
+    Var,
+    parse_type,
+    walk,
+)
+from .affine import as_index, counters, lane, lane_stride, multiple_of, ravel, terms_of, unravel
+from .arith import (
+    as_expr,
+    binary,
+    bitcast,
+    clamp,
+    const,
+    fma,
+    fold_lanes,
+    guard,
+    inside,
+    is_const,
+    join,
+    lanes_of,
+    masked,
+    maximum,
+    minimum,
+    rewrite,
+    shuffle,
+    splat,
+    unary,
+    where,
+)
+from .builder import Builder
+from .meaning import MATH_FUNCTIONS, OPERATIONS, perform
+from .printer import format_statement
+from .statements import (
+    Allocate,
+    Assign,
+    Barrier,
+    Effect,
+    For,
+    If,
+    Kernel,
+    Let,
+    Prefetch,
+    Stmt,
+    Store,
+    statements,
+)
+from .verify import alignment, bind, verify
+
+__all__ = [
+    "MATH_FUNCTIONS", "OPERATIONS", "Address", "Affine", "Allocate", "Apply", "Assign", "Barrier",
+    "Buffer", "Builder", "Call", "Const", "Effect", "Expr", "For", "If", "Index", "IndexLike",
+    "Intrinsic", "Kernel", "Lane", "Let", "Load", "Operand", "Prefetch", "Register", "Shuffle",
+    "Stmt", "Store", "Tensor", "Var", "alignment", "as_expr", "as_index", "binary", "bind",
+    "bitcast", "clamp", "const", "counters", "fma", "fold_lanes", "format_statement", "guard",
+    "inside", "is_const", "join", "lane", "lane_stride", "lanes_of", "masked", "maximum", "minimum",
+    "multiple_of", "parse_type", "perform", "ravel", "rewrite", "shuffle", "splat", "statements",
+    "terms_of", "unary", "unravel", "verify", "walk", "where",
+]  # fmt: skip

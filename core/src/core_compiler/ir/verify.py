@@ -1,0 +1,122 @@
+"""Fits a kernel to a machine's execution model, and refuses what is provably wrong.
+
+These checks are static and cheap enough for every compile. What depends on values, such as races
+and guarded accesses, is the interpreter's and the conformance suite's to find.
+"""
+
+from typing import NoReturn
+
+from ..errors import ScheduleError
+from ..machine import Machine
+from .affine import lane_stride, multiple_of, terms_of
+from .nodes import Address, Buffer, Call, Const, Expr, Lane, Load, Register, Var, walk
+from .printer import format_statement
+from .statements import Allocate, Barrier, For, If, Kernel, Let, Stmt, Store
+
+
+def bind(kernel: Kernel, machine: Machine) -> Kernel:
+    """On a grid machine, spreads a `parallel` loop over blocks of threads."""
+    if machine.execution != "grid" or kernel.thread is not None:
+        return kernel
+    threads = min(kernel.tasks, machine.default_threads, machine.max_threads)
+    blocks = -(-kernel.tasks // threads)
+    block, thread = Var.counter("block", blocks), Var.counter("thread", threads)
+    position = block * threads + thread
+    body: list[Stmt] = [If(position < kernel.tasks, [Let(kernel.task, position), *kernel.body])]
+    return Kernel(block, blocks, body, thread, threads, kernel.name, kernel.hints)
+
+
+def verify(kernel: Kernel, machine: Machine) -> None:
+    """Raises `ScheduleError` unless `kernel`, as its schedule wrote it, is legal on `machine`."""
+    if kernel.thread is not None and machine.execution != "grid":
+        raise ScheduleError("k.grid() needs a grid machine; k.parallel() runs on any")
+    for what, used, limit in (
+        ("threads in a block", kernel.threads, machine.max_threads),
+        ("bytes of shared memory", kernel.allocated_bytes("shared"), machine.shared_bytes),
+        ("bytes of local memory", kernel.allocated_bytes("local"), machine.local_bytes),
+    ):
+        if used > limit:
+            raise ScheduleError(f"the kernel needs {used} {what}, and the machine allows {limit}")
+    if lacking := {x.dtype for x in kernel.exprs} & machine.missing_dtypes:
+        raise ScheduleError(f"the machine has no {' or '.join(sorted(lacking))}")
+    _Verifier(kernel, machine).block(kernel.body, certain=True, uniform=kernel.thread is not None)
+
+
+class _Verifier:
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        self.kernel = kernel
+        self.machine = machine
+        launch = [var for var in (kernel.task, kernel.thread) if var is not None]
+        self.visible: set[Var | Buffer] = {*launch, *kernel.params}
+        self.exhaustive: set[Expr] = set(launch)
+        """Counters that take every value in their range."""
+        self.varying: set[Expr] = set(launch[1:])
+        """Variables that differ between the threads of a block."""
+
+    def block(self, block: list[Stmt], *, certain: bool, uniform: bool) -> None:
+        """`certain`: every iteration reaches the block. `uniform`: threads reach it together."""
+        declared: list[Var | Buffer] = []
+        for stmt in block:
+            parts = list(walk(*stmt.exprs))
+            for part in parts:
+                self.expression(stmt, part, certain)
+            varies = not self.varying.isdisjoint(parts)
+            match stmt:
+                case Let(var):
+                    declared.append(var)
+                    self.visible.add(var)
+                    if varies and not isinstance(var, Register):
+                        self.varying.add(var)
+                case Allocate(buffer):
+                    if buffer.scope == "shared" and self.kernel.thread is None:
+                        _fail(stmt, "shared memory exists only inside k.grid()")
+                    declared.append(buffer)
+                    self.visible.add(buffer)
+                case Store(buffer, index, _, mask):
+                    if buffer.readonly:
+                        _fail(stmt, f"{buffer.name} is read-only")
+                    self.access(stmt, buffer, index, certain and mask is None)
+                case Barrier() if not uniform:
+                    _fail(stmt, "a barrier must be reached by all the threads of a k.grid() block")
+                case If(condition, then, otherwise):
+                    for branch, taken in ((then, 1), (otherwise, 0)):
+                        always = certain and condition.lo == condition.hi == taken
+                        self.block(branch, certain=always, uniform=uniform and not varies)
+                case For(var, start, stop, _, body):
+                    if isinstance(start, Const) and isinstance(stop, Const):
+                        self.exhaustive.add(var)
+                    self.visible.add(var)
+                    fixed = certain and var in self.exhaustive
+                    self.block(body, certain=fixed, uniform=uniform and not varies)
+                    self.visible.remove(var)
+        self.visible.difference_update(declared)
+
+    def expression(self, stmt: Stmt, x: Expr, certain: bool) -> None:
+        if isinstance(x, Var) and x not in self.visible:
+            _fail(stmt, f"{x.name} is used outside the loop, branch or kernel that declares it")
+        elif isinstance(x, Load):
+            self.access(stmt, x.buffer, x.index, certain and x.mask is None)
+        elif isinstance(x, Address):
+            self.access(stmt, x.buffer, x.index, certain=False)
+        elif isinstance(x, Call) and (lacking := x.intrinsic.features - self.machine.features):
+            _fail(stmt, f"{x.intrinsic.name} needs the features {', '.join(sorted(lacking))}")
+
+    def access(self, stmt: Stmt, buffer: Buffer, index: Expr, certain: bool) -> None:
+        if buffer not in self.visible:
+            _fail(stmt, f"{buffer.name} is used outside the block that allocates it")
+        if certain and (index.lo < 0 or index.hi >= buffer.size):
+            atoms = terms_of(index)[0]
+            if all(atom in self.exhaustive or isinstance(atom, Lane) for atom in atoms):
+                reach = f"elements {index.lo} to {index.hi}"
+                _fail(stmt, f"it reaches {reach} of {buffer.name}, which has {buffer.size}")
+
+
+def alignment(buffer: Buffer, index: Expr) -> int:
+    """The bytes to which the first lane of an access is proved aligned, if buffers are to 128."""
+    split = lane_stride(index)
+    step = (multiple_of(split[0]) if split else 1) * buffer.dtype.size
+    return min(step & -step, 128) if step else 128
+
+
+def _fail(stmt: Stmt, problem: str) -> NoReturn:
+    raise ScheduleError(f"{stmt.source}: in `{format_statement(stmt)[:120]}`, {problem}")

@@ -1,0 +1,5 @@
+"""The ONNX front end."""
+
+import core_compiler as cc
+
+FRONTENDS: list[cc.Frontend] = []

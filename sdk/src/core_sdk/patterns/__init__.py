@@ -1,0 +1,5 @@
+"""Passes that recognise larger ops."""
+
+import core_compiler as cc
+
+PASSES: list[cc.Pass] = []

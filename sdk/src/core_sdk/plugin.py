@@ -1,0 +1,34 @@
+"""The SDK's own hooks. It registers itself as any other plugin does."""
+
+from __future__ import annotations
+
+import core_compiler as cc
+
+CORE_API = (1, 1)
+
+
+@cc.hookimpl
+def targets() -> list[cc.KnownTarget]:
+    names = ("llvm", "opencl", "cuda", "hexagon", "acl")
+    return [cc.KnownTarget(name, f"core-plugin-{name}") for name in names]
+
+
+@cc.hookimpl
+def strategies() -> list[cc.Strategy]:
+    from . import cpu, gpu
+
+    return [*cpu.STRATEGIES, *gpu.STRATEGIES]
+
+
+@cc.hookimpl
+def passes() -> list[cc.Pass]:
+    from . import cpu, gpu, patterns, precision
+
+    return [*patterns.PASSES, *precision.PASSES, *cpu.PASSES, *gpu.PASSES]
+
+
+@cc.hookimpl
+def frontends() -> list[cc.Frontend]:
+    from .onnx import FRONTENDS
+
+    return FRONTENDS

@@ -1,0 +1,5 @@
+"""Narrower precision."""
+
+import core_compiler as cc
+
+PASSES: list[cc.Pass] = []

@@ -85,6 +85,9 @@ class Device(ABC):
 class Executable(ABC):
     """A loaded program. It may be called from several threads, and frees itself when dropped."""
 
+    unit: str = "s"
+    """What `time` and `profile` count. An emulator may count something truer than seconds."""
+
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """New arrays for the plan's outputs. The inputs are contiguous and fit the plan."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -243,8 +244,8 @@ class Intrinsic:
     """An instruction or library function that a plugin offers to schedules under `name`.
 
     Types are spelt "float32", "int8x64" (a vector) or "float32*" (an `Address`); `result` is None
-    for a call made only for its effect. `emit` holds, for each code generator's language, a
-    `string.Template` in which $0, $1, ... are the arguments; `declare` holds text that is needed
+    for a call made only for its effect. `emit` holds, for each code generator's language, an
+    expression in which $0, $1, ... are the arguments; `declare` holds text that is needed
     once per file. `meaning` takes and returns NumPy arrays, and gets a pointer as a writable flat
     view that starts at the element. When `collective` is n, n neighbouring threads make the call
     together, and `meaning` gets and returns a list with an entry for each of them.
@@ -259,6 +260,12 @@ class Intrinsic:
     declare: Mapping[str, str] = field(default_factory=dict)
     features: frozenset[str] = frozenset()
     collective: int = 1
+
+    def render(self, language: str, args: Sequence[str]) -> str:
+        """The text of a call."""
+        if language not in self.emit:
+            raise ScheduleError(f"the intrinsic {self.name} has no emit[{language!r}]")
+        return re.sub(r"\$(\d+)", lambda number: args[int(number[1])], self.emit[language])
 
 
 def parse_type(spelling: str) -> tuple[DType, int]:

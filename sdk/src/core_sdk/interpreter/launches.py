@@ -1,0 +1,125 @@
+"""Interprets kernels in order: a few of them, one workload's, or a whole model's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+import core_compiler as cc
+from core_compiler import Array, ir
+
+from .lockstep import Lockstep
+from .memory import Fault, Launch, Memory
+
+_POISONS = (0xFF, 0x7B)
+"""Bytes for unwritten memory. The first makes NaN or -1, and the second a large number."""
+
+_WORKERS = 1 << 15
+_PRIVATE_BYTES = 1 << 24
+"""Bounds on the workers that run in step, and on their local and shared memory."""
+
+
+def run(lowering: cc.Lowering, inputs: Mapping[str, Array]) -> list[Array]:
+    """The model's outputs, as its kernels compute them."""
+    graph = lowering.graph
+    arrays = {value: np.asarray(inputs[name]) for name, value in graph.inputs.items()}
+
+    def array(value: cc.Value) -> Array:
+        if value in arrays:
+            return arrays[value]
+        return value.array() if value.size else np.empty(value.shape, value.dtype.numpy)
+
+    for group, selection in lowering.scheduled:
+        arrays[group.root] = run_selection(selection, [array(x) for x in group.inputs])
+    for holds, message in graph.checks:
+        if not array(holds).all():
+            raise cc.InputError(message)
+    return [array(value) for value in graph.outputs.values()]
+
+
+def run_selection(selection: cc.Selection, inputs: Sequence[Array]) -> Array:
+    """The result of one workload, given an array for each of its group's inputs."""
+    workload = selection.workload
+    contents = {buffer: inputs[n] for buffer, n in workload.buffers.items()}
+    return run_kernels(selection.kernels, contents, [workload.output])[0]
+
+
+def run_kernels(
+    kernels: Sequence[ir.Kernel], contents: Mapping[ir.Buffer, Array], results: Sequence[ir.Buffer]
+) -> list[Array]:
+    """What `results` hold after the kernels have run. `contents` is left as it is.
+
+    Packed weights and tables are worked out. Any other buffer without contents starts unwritten.
+    Reading unwritten memory is a fault if it changes a result: padding may be loaded and dropped.
+    """
+    known = dict(contents)
+    evaluator = cc.Evaluator(contents)
+    for kernel in kernels:
+        known |= {b: evaluator.read(b) for b in kernel.params if b.readonly and b not in known}
+    first = _Run(kernels, known, results, _POISONS[0])
+    if first.suspects or not all(memory.written.all() for memory in first.results):
+        second = _Run(kernels, known, results, _POISONS[1])
+        for one, other in zip(first.results, second.results, strict=True):
+            if not (written := one.written | other.written).all():
+                problem = f"{one.element(int(np.argmin(written)))} is never written"
+                count = f"{np.count_nonzero(~written)} of {written.size} elements are not"
+                raise Fault("unwritten", _last_write(kernels, one.buffer), f"{problem} ({count})")
+            if not np.array_equal(one.bits, other.bits):
+                raise _blame(first.suspects or second.suspects, _last_write(kernels, one.buffer))
+    return [memory.data.reshape(memory.buffer.shape) for memory in first.results]
+
+
+class _Run:
+    def __init__(
+        self,
+        kernels: Sequence[ir.Kernel],
+        contents: Mapping[ir.Buffer, Array],
+        results: Sequence[ir.Buffer],
+        poison: int,
+    ) -> None:
+        buffers = {*results, *(buffer for kernel in kernels for buffer in kernel.params)}
+        self.memory = {b: Memory(b, poison, contents=contents.get(b)) for b in buffers}
+        self.results = [self.memory[buffer] for buffer in results]
+        self.suspects: dict[ir.Stmt, str] = {}
+        with np.errstate(all="ignore"):
+            for kernel in kernels:
+                self._launch(kernel, poison)
+
+    def _launch(self, kernel: ir.Kernel, poison: int) -> None:
+        launch = Launch(kernel, list(ir.statements(kernel.body)))
+        written = {buffer for stmt in launch.statements for buffer in _written_by(stmt)}
+        for buffer in kernel.params:
+            self.memory[buffer].watch(buffer in written and kernel.tasks * kernel.threads > 1)
+        private = kernel.allocated_bytes("local") * kernel.threads + kernel.allocated_bytes(
+            "shared"
+        )
+        batch = max(min(_WORKERS // kernel.threads, _PRIVATE_BYTES // max(private, 1)), 1)
+        for start in range(0, kernel.tasks, batch):
+            tasks = range(start, min(start + batch, kernel.tasks))
+            lockstep = Lockstep(launch, tasks, self.memory, poison)
+            lockstep.block(kernel.body, lockstep.everyone)
+            self.suspects = lockstep.suspects | self.suspects
+
+
+def _written_by(stmt: ir.Stmt) -> list[ir.Buffer]:
+    if isinstance(stmt, ir.Store):
+        return [stmt.buffer]
+    args = (arg for x in stmt.exprs if isinstance(x, ir.Call) for arg in x.args)
+    return [arg.buffer for arg in args if isinstance(arg, ir.Address) and not arg.buffer.readonly]
+
+
+def _last_write(kernels: Sequence[ir.Kernel], buffer: ir.Buffer) -> ir.Stmt:
+    every = [stmt for kernel in kernels for stmt in ir.statements(kernel.body)]
+    return next((stmt for stmt in reversed(every) if buffer in _written_by(stmt)), every[-1])
+
+
+def _blame(suspects: Mapping[ir.Stmt, str], store: ir.Stmt) -> Fault:
+    if not suspects:
+        return Fault("unwritten", store, "the result depends on memory that nothing has written")
+    stmt, read = next(iter(suspects.items()))
+    others = sorted({other.source for other in suspects} - {stmt.source})
+    also = f" (as do {', '.join(others)})" if others else ""
+    return Fault(
+        "unwritten", stmt, f"{read}, which nothing has written{also}, and the result depends on it"
+    )

@@ -1,5 +1,7 @@
-"""The ONNX front end."""
+"""The ONNX front end. `core_sdk.onnx.backend` offers it through ONNX's standard interface."""
 
 import core_compiler as cc
 
-FRONTENDS: list[cc.Frontend] = []
+from .frontend import OnnxFrontend
+
+FRONTENDS: list[cc.Frontend] = [OnnxFrontend()]

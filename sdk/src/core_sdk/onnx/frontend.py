@@ -1,0 +1,72 @@
+"""Recognises and hashes ONNX models without importing `onnx`, which a cache hit never needs."""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import core_compiler as cc
+
+_LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
+"""How protobuf spells the entry that names a tensor's external file, up to the name's length."""
+
+
+class OnnxFrontend(cc.Frontend):
+    name = "onnx"
+
+    def accepts(self, model: object) -> bool:
+        if isinstance(model, str | os.PathLike):
+            return Path(model).suffix.lower() == ".onnx"
+        return type(model).__name__ == "ModelProto"
+
+    def read(self, model: object, shapes: Mapping[str, cc.Shape]) -> cc.Graph:
+        from .model import read
+
+        return read(model, shapes)
+
+    def digest(self, model: Any) -> str | None:
+        if not isinstance(model, str | os.PathLike):
+            try:
+                return hashlib.sha256(model.SerializeToString()).hexdigest()
+            except Exception:  # protobuf's limit of 2 GB, for which each version has its own error
+                return None
+        try:
+            return _file_digest(Path(model))
+        except (OSError, ValueError, cc.Error):
+            return None  # reading the model will say what is wrong
+
+
+def _file_digest(path: Path) -> str:
+    with regular(path).open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        digest = hashlib.sha256(data)
+        locations = set()
+        for match in _LOCATION.finditer(data):
+            length = sum((byte & 0x7F) << 7 * n for n, byte in enumerate(match[1]))
+            locations.add(data[match.end() : match.end() + length].decode())
+    for location in sorted(locations):
+        with external_file(path, location).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def regular(path: Path) -> Path:
+    if not path.is_file():
+        problem = "it is not a regular file" if path.exists() else "there is no such file"
+        raise cc.FileError(f"cannot read {path}: {problem}")
+    return path
+
+
+def external_file(model: Path, location: str) -> Path:
+    """The file of weights that a model names, which must lie in the model's folder."""
+    path = model.parent / location
+    folders = (model.parent.resolve(), model.resolve().parent)
+    if not any(path.resolve().is_relative_to(folder) for folder in folders):
+        raise cc.ModelError(f"{model} names the file {location!r}, which is outside its folder")
+    if not path.is_file():
+        raise cc.FileError(f"{model} keeps weights in {location!r}; put that file beside it")
+    return path

@@ -1,0 +1,304 @@
+"""ONNX's messages as plain Python, so that the parsed file can be freed before compiling starts."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
+
+import core_compiler as cc
+
+from .frontend import external_file, regular
+
+DTYPES = {
+    helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype
+    for dtype in cc.DType
+    if dtype is not cc.DType.INDEX
+}
+
+
+def type_name(code: int) -> str:
+    known = code in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(code).lower() if known else f"number {code}"
+
+
+def dtype_of(code: int) -> cc.DType:
+    if code not in DTYPES:
+        raise cc.ModelError(f"the type {type_name(code)} is not supported")
+    return DTYPES[code]
+
+
+class Reference(NamedTuple):
+    """An attribute that stands for one of the enclosing function's."""
+
+    name: str
+
+
+class Port(NamedTuple):
+    """An input or output of a graph. A size that is not fixed is its name, or "?"."""
+
+    name: str
+    code: int = 0
+    shape: tuple[int | str, ...] | None = None
+    sequence: bool = False
+    optional: bool = False
+
+
+@dataclass(eq=False)
+class Node:
+    domain: str
+    op: str
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    attrs: dict[str, Any]
+    overload: str = ""
+
+    @property
+    def kind(self) -> str:
+        return f"{self.domain}.{self.op}" if self.domain else self.op
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [attr for attr in self.attrs.values() if isinstance(attr, Body)]
+
+    @property
+    def reads(self) -> list[str]:
+        """Its inputs, and what its subgraphs may take from around them."""
+        return [*self.inputs, *(name for body in self.bodies for name in body.last_reads)]
+
+
+@dataclass(eq=False)
+class Body:
+    """A graph or a function. Only a function has `opsets`, and `defaults` for attributes."""
+
+    nodes: list[Node]
+    inputs: list[Port]
+    outputs: list[Port]
+    constants: dict[str, cc.Value] = field(default_factory=dict)
+    opsets: dict[str, int] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
+    source: bytes = b""
+    """A subgraph's message, where ONNX needs it to write a function's body."""
+
+    @cached_property
+    def last_reads(self) -> dict[str, int]:
+        """The position of the last node that reads each name."""
+        reads = {name: n for n, node in enumerate(self.nodes) for name in node.reads}
+        return reads | {port.name: len(self.nodes) for port in self.outputs}
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+
+@cache
+def schema_of(domain: str, op: str, version: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op, version, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+@cache
+def defaults_of(schema: onnx.defs.OpSchema) -> dict[str, Any]:
+    given = ((name, attr.default_value) for name, attr in schema.attributes.items())
+    return {name: Parser().attribute(value, name) for name, value in given if value.type}
+
+
+def load(model: object) -> tuple[onnx.ModelProto, Path | None]:
+    if isinstance(model, onnx.ModelProto):
+        proto, path = model, None
+    else:
+        assert isinstance(model, str | os.PathLike)
+        path = Path(model)
+        try:
+            proto = onnx.ModelProto.FromString(regular(path).read_bytes())
+        except OSError as error:
+            raise cc.FileError(f"cannot read {path}: {error.strerror}") from None
+        except DecodeError:
+            proto = onnx.ModelProto()
+    if not proto.graph.output or not proto.opset_import:
+        raise cc.ModelError(
+            f"{path or 'the model'} is truncated, or is not an ONNX model; fetch or export it again"
+        )
+    return proto, path
+
+
+def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in proto.opset_import}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+@dataclass
+class Parser:
+    """Converts messages, noting in `unsupported` the names that have each type that we lack."""
+
+    path: Path | None = None
+    unsupported: dict[str, list[str]] = field(default_factory=dict)
+
+    def graph(self, proto: onnx.GraphProto) -> Body:
+        constants = {x.name: self.tensor(x, x.name) for x in proto.initializer}
+        constants |= {x.values.name: self.sparse(x) for x in proto.sparse_initializer}
+        return Body(
+            [self.node(node) for node in proto.node],
+            [self.port(x) for x in proto.input if x.name not in constants],
+            [self.port(x) for x in proto.output],
+            constants,
+        )
+
+    def function(self, proto: onnx.FunctionProto) -> Body:
+        return Body(
+            [self.node(node) for node in proto.node],
+            [Port(name) for name in proto.input],
+            [Port(name) for name in proto.output],
+            opsets=opsets_of(proto),
+            defaults={x.name: self.attribute(x, proto.name) for x in proto.attribute_proto},
+        )
+
+    def node(self, proto: onnx.NodeProto) -> Node:
+        name = proto.name or next(filter(None, proto.output), proto.op_type)
+        attrs = {x.name: self.attribute(x, name) for x in proto.attribute}
+        for x in proto.attribute:
+            if isinstance(attrs[x.name], Body) and proto.op_type not in ("If", "Loop", "Scan"):
+                attrs[x.name].source = x.g.SerializeToString()
+            elif x.name in ("to", "dtype", "output_dtype") and x.i:
+                self.check(x.i, name)
+        inputs, outputs = list(proto.input), list(proto.output)
+        return Node(
+            _domain(proto.domain), proto.op_type, name, inputs, outputs, attrs, proto.overload
+        )
+
+    def attribute(self, proto: AttributeProto, owner: str) -> Any:
+        if proto.ref_attr_name:
+            return Reference(proto.ref_attr_name)
+        match proto.type:
+            case AttributeProto.GRAPH:
+                return self.graph(proto.g)
+            case AttributeProto.TENSOR:
+                return self.tensor(proto.t, owner)
+            case AttributeProto.SPARSE_TENSOR:
+                return self.sparse(proto.sparse_tensor)
+            case AttributeProto.STRING:
+                return proto.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in proto.strings]
+        return helper.get_attribute_value(proto)
+
+    def port(self, proto: onnx.ValueInfoProto) -> Port:
+        kind = proto.type
+        if optional := kind.HasField("optional_type"):
+            kind = kind.optional_type.elem_type
+        if sequence := kind.HasField("sequence_type"):
+            kind = kind.sequence_type.elem_type
+        if (nested := kind.WhichOneof("value")) not in (None, "tensor_type"):
+            self.unsupported.setdefault(nested.removesuffix("_type"), []).append(proto.name)
+        tensor, shape = kind.tensor_type, None
+        if tensor.elem_type:
+            self.check(tensor.elem_type, proto.name)
+        if tensor.HasField("shape"):
+            shape = tuple(
+                x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param or "?"
+                for x in tensor.shape.dim
+            )
+        return Port(proto.name, tensor.elem_type, shape, sequence, optional)
+
+    def check(self, code: int, owner: str) -> bool:
+        if code not in DTYPES:
+            self.unsupported.setdefault(type_name(code), []).append(owner)
+        return code in DTYPES
+
+    def tensor(self, proto: TensorProto, owner: str) -> cc.Value:
+        if not self.check(proto.data_type, owner):
+            return cc.constant(0)
+        try:
+            external = proto.data_location == TensorProto.EXTERNAL
+            return cc.constant(self.external(proto) if external else numpy_helper.to_array(proto))
+        except (ValueError, TypeError, KeyError, OverflowError) as error:
+            raise cc.ModelError(f"the tensor {owner!r} is damaged ({error})") from None
+
+    def external(self, proto: TensorProto) -> cc.Array:
+        if self.path is None:
+            raise cc.ModelError("the model's weights are in other files; give its path instead")
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        path = external_file(self.path, entries["location"])
+        dtype, count = DTYPES[proto.data_type].numpy, math.prod(proto.dims)
+        offset = int(entries.get("offset", 0))
+        try:
+            if offset + count * dtype.itemsize > path.stat().st_size:
+                raise cc.FileError(f"{path} is truncated: it ends before the tensor {proto.name!r}")
+            return np.fromfile(path, dtype, count, offset=offset).reshape(proto.dims)
+        except OSError as error:
+            raise cc.FileError(f"cannot read {path}: {error.strerror}") from None
+
+    def sparse(self, proto: onnx.SparseTensorProto) -> cc.Value:
+        name = proto.values.name
+        values, places = (self.tensor(x, name).array() for x in (proto.values, proto.indices))
+        dense = np.zeros(proto.dims, values.dtype)
+        dense.put(
+            places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape), values
+        )
+        return cc.constant(dense)
+
+
+def function_of(
+    schema: onnx.defs.OpSchema,
+    version: int,
+    node: Node,
+    attrs: Mapping[str, Any],
+    inputs: list[Any],
+) -> Body:
+    """The body with which ONNX defines an operator, for these attributes and inputs."""
+    fixed, dependent = (
+        schema.function_opset_versions,  # type: ignore[attr-defined]
+        schema.context_dependent_function_opset_versions,  # type: ignore[attr-defined]
+    )
+    offered = [*fixed, *dependent]
+    version = max((v for v in offered if v <= version), default=min(offered))
+    if version in fixed:
+        text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        names = [name if x is not None else "" for name, x in zip(node.inputs, inputs, strict=True)]
+        proto = helper.make_node(node.op, names, node.outputs, domain=node.domain)
+        for name, value in attrs.items():
+            kind = int(schema.attributes[name].type)
+            proto.attribute.append(helper.make_attribute(name, _message(value), attr_type=kind))  # type: ignore[arg-type]
+        text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            version, proto.SerializeToString(), [_type(x).SerializeToString() for x in inputs]
+        )
+    if not text:
+        raise cc.ModelError("ONNX does not define it for these attributes and inputs")
+    return _parsed_function(text)
+
+
+@cache
+def _parsed_function(text: bytes) -> Body:
+    return Parser().function(onnx.FunctionProto.FromString(text))
+
+
+def _message(attr: Any) -> Any:
+    if isinstance(attr, Body):
+        return onnx.GraphProto.FromString(attr.source)
+    return numpy_helper.from_array(attr.array()) if isinstance(attr, cc.Value) else attr
+
+
+def _type(x: cc.Value | list[cc.Value] | None) -> onnx.TypeProto:
+    if isinstance(x, list):
+        return helper.make_sequence_type_proto(_type(x[0] if x else None))
+    if x is None:
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), x.shape)

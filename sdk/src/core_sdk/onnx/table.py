@@ -1,0 +1,44 @@
+"""The table of lowerings: how each ONNX operator is written with the primitive ops.
+
+A lowering takes the node's `Call`, then its inputs by position (None where one is left out), then
+its attributes by their lower-case names, with the defaults of the model's opset filled in. What
+was an attribute in one opset and an input in another is thus one parameter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeAlias, TypeVar
+
+from core_compiler import DType, Value
+
+from .tensors import cast, widen
+
+Lowering: TypeAlias = Callable[..., Any]
+_L = TypeVar("_L", bound=Lowering)
+
+OPERATORS: dict[str, Lowering] = {}
+
+
+def operator(*names: str, wide: bool = False) -> Callable[[_L], _L]:
+    """Registers a lowering. `wide` computes half types in float32, so that they round only once."""
+
+    def register(lowering: _L) -> _L:
+        OPERATORS.update(dict.fromkeys(names, _widened(lowering) if wide else lowering))
+        return lowering
+
+    return register
+
+
+def _widened(lowering: Lowering) -> Lowering:
+    @wraps(lowering)
+    def lower(n: object, *inputs: Value | None, **attrs: Any) -> Any:
+        def narrowed(x: Value) -> Value:
+            return cast(x, dtype) if dtype.is_half and x.dtype is DType.FLOAT32 else x
+
+        dtype = next(filter(None, inputs)).dtype
+        results = lowering(n, *(x and widen(x) for x in inputs), **attrs)
+        return narrowed(results) if isinstance(results, Value) else tuple(map(narrowed, results))
+
+    return lower

@@ -1,0 +1,179 @@
+"""NumPy-like shorthands over the primitive ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+import core_compiler as cc
+from core_compiler import DType, Value, ops
+
+_MAX_PARTS = 24
+"""The most tensors that one kernel concatenates: devices limit a kernel's arguments."""
+
+
+def expect(condition: object, problem: str) -> None:
+    if not condition:
+        raise cc.ModelError(problem)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    expect(-rank <= axis < rank, f"there is no axis {axis} among {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Iterable[int], rank: int) -> list[int]:
+    return [axis_of(axis, rank) for axis in axes]
+
+
+def full(shape: Iterable[int], value: Any, dtype: DType) -> Value:
+    return broadcast(cc.constant(np.array(value).astype(dtype.numpy)), shape)
+
+
+def along(values: Any, axis: int, rank: int, dtype: DType = DType.INT64) -> Value:
+    """A constant vector, laid along one of `rank` axes."""
+    array = np.asarray(values).astype(dtype.numpy)
+    return cc.constant(array.reshape([array.size if a == axis % rank else 1 for a in range(rank)]))
+
+
+def iota(shape: Sequence[int], axis: int, dtype: DType = DType.INT64) -> Value:
+    """Each element's position along `axis`, in a form that broadcasts to `shape`."""
+    return along(np.arange(shape[axis]), axis, len(shape), dtype)
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype is dtype else ops.cast(x, dtype=dtype)
+
+
+def widen(x: Value) -> Value:
+    return cast(x, DType.FLOAT32) if x.dtype.is_half else x
+
+
+def reshape(x: Value, shape: Iterable[int]) -> Value:
+    sizes = list(shape)
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = x.size // max(-math.prod(sizes), 1)
+    return x if tuple(sizes) == x.shape else ops.reshape(x, shape=sizes)
+
+
+def merge(x: Value, start: int, stop: int) -> Value:
+    """Makes one axis of those from `start` up to `stop`."""
+    return reshape(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
+
+
+def unsqueeze(x: Value, *axes: int) -> Value:
+    rank, sizes = x.rank + len(axes), iter(x.shape)
+    new = set(axes_of(axes, rank))
+    expect(len(new) == len(axes), "an axis is repeated")
+    return reshape(x, [1 if axis in new else next(sizes) for axis in range(rank)])
+
+
+def squeeze(x: Value, *axes: int) -> Value:
+    gone = axes_of(axes, x.rank)
+    expect(all(x.shape[axis] == 1 for axis in gone), f"axes {gone} of {x.shape} are not of size 1")
+    return reshape(x, [n for axis, n in enumerate(x.shape) if axis not in gone])
+
+
+def broadcast(x: Value, shape: Iterable[int]) -> Value:
+    sizes = tuple(shape)
+    return x if sizes == x.shape else ops.broadcast(x, shape=sizes)
+
+
+def transpose(x: Value, axes: Iterable[int]) -> Value:
+    order = axes_of(axes, x.rank)
+    return x if order == list(range(x.rank)) else ops.transpose(x, axes=order)
+
+
+def move(x: Value, source: int, destination: int) -> Value:
+    order = list(range(x.rank))
+    axis = order.pop(axis_of(source, x.rank))
+    order.insert(axis_of(destination, x.rank), axis)
+    return transpose(x, order)
+
+
+def per_channel(x: Value, rank: int, axis: int = 1) -> Value:
+    """A vector, shaped to broadcast along `axis`."""
+    return reshape(x, (x.size, *(1,) * (rank - axis_of(axis, rank) - 1)))
+
+
+def select(x: Value, spans: dict[int, range]) -> Value:
+    """The positions `spans[axis]` along some of the axes."""
+    chosen = {axis_of(axis, x.rank): span for axis, span in spans.items()}
+    every = [chosen.get(axis, range(n)) for axis, n in enumerate(x.shape)]
+    if every == [range(n) for n in x.shape]:
+        return x
+    return ops.strided_slice(
+        x,
+        starts=[span.start if span else 0 for span in every],
+        steps=[span.step if len(span) > 1 else 1 for span in every],
+        shape=[len(span) for span in every],
+    )
+
+
+def narrow(x: Value, axis: int, start: int, stop: int) -> Value:
+    return select(x, {axis: range(start, stop)})
+
+
+def at(x: Value, axis: int, position: int) -> Value:
+    return squeeze(narrow(x, axis, position, position + 1), axis)
+
+
+def flip(x: Value, *axes: int) -> Value:
+    return select(x, {axis: range(x.shape[axis])[::-1] for axis in axes})
+
+
+def chunks(x: Value, axis: int, count: int) -> list[Value]:
+    size, rest = divmod(x.shape[axis], count)
+    expect(not rest, f"{x.shape[axis]} elements do not make {count} equal parts")
+    return [narrow(x, axis, n * size, (n + 1) * size) for n in range(count)]
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    expect(len({part.dtype for part in parts}) == 1, "it takes one or more tensors of one type")
+    if len(parts) > _MAX_PARTS:
+        starts = range(0, len(parts), _MAX_PARTS)
+        return concat([concat(parts[n : n + _MAX_PARTS], axis) for n in starts], axis)
+    return ops.concat(*parts, axis=axis_of(axis, parts[0].rank)) if parts[1:] else parts[0]
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    return concat([unsqueeze(part, axis) for part in parts], axis)
+
+
+def pad(x: Value, pads: dict[int, tuple[int, int]], fill: Any = 0) -> Value:
+    chosen = {axis_of(axis, x.rank): pair for axis, pair in pads.items()}
+    pairs = [chosen.get(axis, (0, 0)) for axis in range(x.rank)]
+    return ops.pad(x, full((), fill, x.dtype), pads=pairs) if any(map(any, pairs)) else x
+
+
+def reduce(x: Value, kind: Literal["sum", "prod", "max", "min"], *axes: int) -> Value:
+    return ops.reduce(x, kind=kind, axes=sorted(set(axes_of(axes, x.rank))))
+
+
+def mean(x: Value, *axes: int) -> Value:
+    total = reduce(x, "sum", *axes)
+    return total / math.prod(x.shape[axis] for axis in set(axes_of(axes, x.rank)))
+
+
+def clip(x: Value, low: Any, high: Any) -> Value:
+    return ops.minimum(ops.maximum(x, low), high)
+
+
+def is_nan(x: Value) -> Value:
+    return ops.invert(ops.equal(x, x))
+
+
+def between(x: Value, low: Any, high: Any) -> Value:
+    """Whether low <= x <= high."""
+    return ops.bit_and(ops.less_equal(low, x), ops.less_equal(x, high))
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """NumPy's `matmul`, in the operands' accumulator type."""
+    product = ops.matmul(
+        unsqueeze(a, 0) if a.rank == 1 else a, unsqueeze(b, 1) if b.rank == 1 else b
+    )
+    return squeeze(product, *[-2] * (a.rank == 1), *[-1] * (b.rank == 1))

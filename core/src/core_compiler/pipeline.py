@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from . import ops
-from .backend import Phase, Precision
+from .backend import Codegen, Phase, Precision
 from .dispatcher import Choice, Selection, dispatch
 from .errors import KernelRejectedError, ModelError, TargetError
 from .graph import INPUT, Graph, Value
@@ -102,8 +102,9 @@ class Lowering:
             self._names += 1
         return selection
 
-    def build(self) -> Program:
-        codegen = self.target.registry.codegen(self.target)
+    def build(self, codegen: Codegen | None = None) -> Program:
+        """The program, through the target's code generator or another."""
+        codegen = codegen or self.target.registry.codegen(self.target)
         while True:
             layout, weights = plan(self.graph, self.scheduled)
             self._check_size(layout)

@@ -344,7 +344,10 @@ class Buffer(Tensor):
     def address(self, index: IndexLike | None = None) -> Address:
         """A pointer to an element, by default the first."""
         parts = self.checked((0,) * self.rank if index is None else index)
-        return intern(Address, self, affine.ravel(parts, self.shape))
+        return self.flat_address(affine.ravel(parts, self.shape))
+
+    def flat_address(self, offset: Expr) -> Address:
+        return intern(Address, self, offset)
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.scope} {self.dtype}{list(self.shape)}"

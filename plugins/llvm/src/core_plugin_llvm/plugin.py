@@ -1,1 +1,52 @@
+"""The hooks of the llvm plugin. LLVM itself is loaded only when one of them needs it."""
+
+from __future__ import annotations
+
+import core_compiler as cc
+
+from .options import LlvmOptions
+
 CORE_API = (1, 1)
+
+_TAGS = {
+    "raspberry-pi/4b-aarch64": "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72 -num-cores=4",
+    "raspberry-pi/5-aarch64": "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76 -num-cores=4",
+    "aws/cpu/graviton3": "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-v1",
+}
+
+
+def describe(options: LlvmOptions) -> cc.Machine:
+    from .toolchain import Toolchain
+
+    return Toolchain.of(options).machine(options.num_cores)
+
+
+@cc.hookimpl
+def targets() -> list[cc.TargetKind]:
+    summary = "x86-64 and Arm CPUs, through LLVM"
+    return [cc.TargetKind("llvm", ("cpu",), LlvmOptions, describe, ("arm_cpu",), _TAGS, summary)]
+
+
+@cc.hookimpl
+def intrinsics() -> list[cc.ir.Intrinsic]:
+    from .intrinsics import INTRINSICS
+
+    return INTRINSICS
+
+
+@cc.hookimpl
+def codegen(key: str) -> cc.Codegen | None:
+    if key != "llvm":
+        return None
+    from .codegen import LlvmCodegen
+
+    return LlvmCodegen()
+
+
+@cc.hookimpl
+def device(key: str) -> cc.Device | None:
+    if key != "llvm":
+        return None
+    from .device import HostDevice
+
+    return HostDevice()

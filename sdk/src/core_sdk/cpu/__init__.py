@@ -1,6 +1,13 @@
-"""Portable schedules for CPUs."""
+"""Portable schedules for CPUs, sized by the machine's vectors, registers and caches."""
 
 import core_compiler as cc
 
-STRATEGIES: list[cc.Strategy] = []
+from .tile import Dot, Tile, dot_intrinsic
+from .vectors import has_formula, vectors
+
+__all__ = ["PASSES", "STRATEGIES", "Dot", "Tile", "dot_intrinsic"]
+
+STRATEGIES = [
+    cc.Strategy(cc.ANY_OP, "cpu", vectors, priority=-10, check=has_formula),
+]
 PASSES: list[cc.Pass] = []

@@ -1,0 +1,80 @@
+"""Kernels to one object file."""
+
+import math
+from collections.abc import Sequence
+
+import core_compiler as cc
+from core_compiler import ir
+
+from .emitter import Emitter
+from .options import LlvmOptions
+from .toolchain import Toolchain
+
+OBJECT = "kernels.o"
+
+_WORTH_SHARING = 4000
+"""Statements that a kernel must run before other threads save more than their handshake costs."""
+
+_NEVER_GENERATED = (
+    "aes", "clflushopt", "clwb", "clzero", "cldemote", "enqcmd", "fsgsbase", "hreset", "invpcid", "kl",
+    "lwp", "movdir", "mwaitx", "pconfig", "pku", "ptwrite", "rdpid", "rdpru", "rdrnd", "rdseed", "rtm",
+    "serialize", "sgx", "sha", "shstk", "tsxldtrk", "uintr", "vaes", "waitpkg", "wbnoinvd", "widekl",
+    "xsave", "amx", "avx512vp2intersect", "crypto", "pclmul", "vpclmulqdq",
+)  # fmt: skip
+"""Features for which no kernel has a use, so that a CPU without them can still load a module."""
+
+
+class LlvmCodegen(cc.Codegen):
+    """The artifact's `info` has the "triple" and "arch", the "features" that the code may use, the
+    "threads" asked for (or None), the "scratch" bytes for each thread, and the "serial" kernels.
+    """
+
+    emitter: type[Emitter] = Emitter
+
+    def toolchain(self, target: cc.Target) -> Toolchain:
+        return Toolchain.of(target.options)
+
+    def module(self, kernels: Sequence[ir.Kernel], target: cc.Target) -> str:
+        """The LLVM IR of the kernels."""
+        emitters = [self.emitter(kernel, self.toolchain(target)) for kernel in kernels]
+        functions = [emitter.function() for emitter in emitters]
+        declarations = dict.fromkeys(text for emitter in emitters for text in emitter.declarations)
+        return "\n".join([*declarations, *functions])
+
+    def source(self, kernel: ir.Kernel, target: cc.Target) -> str:
+        return self.module([kernel], target)
+
+    def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
+        toolchain, options = self.toolchain(target), target.options
+        info = {
+            "triple": toolchain.triple,
+            "arch": toolchain.arch,
+            "features": sorted(
+                name for name in toolchain.features if not name.startswith(_NEVER_GENERATED)
+            ),
+            "threads": options.num_cores if isinstance(options, LlvmOptions) else None,
+            "scratch": max((kernel.allocated_bytes("local") for kernel in kernels), default=0),
+            "serial": [
+                kernel.name
+                for kernel in kernels
+                if kernel.tasks * _work(kernel.body) < _WORTH_SHARING
+            ],
+        }
+        return cc.Artifact({OBJECT: toolchain.compile(self.module(kernels, target))}, info)
+
+
+def _work(block: list[ir.Stmt]) -> float:
+    """Roughly how many statements a block runs, counting a long one as several."""
+    total = 0.0
+    for stmt in block:
+        if isinstance(stmt, ir.For):
+            total += _work(stmt.body) * max((stmt.stop - stmt.start).hi, 1)
+        elif isinstance(stmt, ir.If):
+            total += max(map(_work, stmt.blocks))
+        elif isinstance(stmt, ir.Store):
+            total += 1 + sum(x.dtype.is_float for x in ir.walk(stmt.value))
+        else:
+            total += math.inf if isinstance(stmt, ir.Effect) else 1
+        if total >= _WORTH_SHARING:
+            break
+    return total

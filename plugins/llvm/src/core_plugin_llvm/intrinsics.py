@@ -1,0 +1,41 @@
+"""Dot-product instructions, in the form that the SDK's register tile looks for."""
+
+from core_compiler.ir import Intrinsic
+from core_sdk.cpu import dot_intrinsic
+
+
+def _dot(instruction: str, left: str, right: str, lanes: int, *features: str) -> Intrinsic:
+    """An LLVM intrinsic of (totals, left, right), given its left operand broadcast."""
+    group, total, element, held = (
+        (2, "float", "bfloat", "i16") if left == "bfloat16" else (4, "i32", "i8", "i8")
+    )
+    totals, operand = f"<{lanes} x {total}>", f"<{lanes * group} x {element}>"
+    a, b = f"<{group} x {held}>", f"<{lanes * group} x {held}>"
+    function = f"{totals} @dot.{left}.{right}.{lanes}"
+    definition = f"""define internal {function}({totals} %totals, {a} %a, {b} %b) alwaysinline {{
+  %word = bitcast {a} %a to <1 x i32>
+  %words = shufflevector <1 x i32> %word, <1 x i32> poison, <{lanes} x i32> zeroinitializer
+  %left = bitcast <{lanes} x i32> %words to {operand}
+  %right = bitcast {b} %b to {operand}
+  %sums = call {totals} @llvm.{instruction}({totals} %totals, {operand} %left, {operand} %right)
+  ret {totals} %sums
+}}"""
+    return dot_intrinsic(
+        "llvm",
+        left,
+        right,
+        lanes,
+        emit={"llvm": f"call {function}({totals} $0, {a} $1, {b} $2)"},
+        declare={"llvm": definition},
+        features=features,
+    )
+
+
+INTRINSICS = [  # of those with one name, the first that the CPU has is used
+    _dot("x86.avx512.vpdpbusd.512", "uint8", "int8", 16, "avx512vnni"),
+    _dot("x86.avx512.vpdpbusd.256", "uint8", "int8", 8, "avxvnni"),
+    _dot("x86.avx512bf16.dpbf16ps.512", "bfloat16", "bfloat16", 16, "avx512bf16"),
+    _dot("aarch64.neon.sdot", "int8", "int8", 4, "dotprod"),
+    _dot("aarch64.neon.udot", "uint8", "uint8", 4, "dotprod"),
+    _dot("aarch64.neon.usdot", "uint8", "int8", 4, "i8mm"),
+]

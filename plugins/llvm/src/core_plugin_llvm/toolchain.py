@@ -1,0 +1,197 @@
+"""LLVM, set up for one CPU: what that CPU can do, and IR text turned into an object file."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import llvmlite.binding as llvm
+
+import core_compiler as cc
+
+from . import host
+from .options import LlvmOptions
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+LOCK = threading.RLock()
+"""Held around each use of LLVM, whose objects are not to be shared between threads."""
+
+_VECTOR_UNITS = (("avx512f", 64, 32), ("avx", 32, 16), ("sse2", 16, 16), ("neon", 16, 32))
+"""A feature, and the bytes and number of the vector registers that it brings; the first one counts."""
+
+_LIST_NAMES = """
+import sys, llvmlite.binding as llvm
+llvm.initialize_all_targets()
+llvm.Target.from_triple(sys.argv[1]).create_target_machine(cpu="help")
+"""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """`attributes` are LLVM's: "+feature" or "-feature"."""
+
+    triple: str
+    cpu: str = ""
+    attributes: tuple[str, ...] = ()
+    is_host: bool = False
+
+    @staticmethod
+    @cache
+    def host() -> Toolchain:
+        attributes = tuple(llvm.get_host_cpu_features().flatten().split(","))
+        return Toolchain(
+            llvm.get_process_triple(), llvm.get_host_cpu_name(), attributes, is_host=True
+        )
+
+    @staticmethod
+    def of(options: cc.Options) -> Toolchain:
+        if not isinstance(options, LlvmOptions):
+            raise cc.TargetError("a target with the key llvm must have LlvmOptions, or a subclass")
+        return _resolve(options.mtriple, options.mcpu, options.mattr)
+
+    @property
+    def arch(self) -> str:
+        return str(llvm.get_triple_parts(self.triple).Arch)
+
+    @cached_property
+    def target_machine(self) -> Any:
+        try:
+            target = llvm.Target.from_triple(self.triple)
+        except RuntimeError:
+            examples = "x86_64-linux-gnu, aarch64-linux-gnu or aarch64-linux-android"
+            raise cc.TargetError(f"LLVM has no triple {self.triple!r}; try {examples}") from None
+        attributes = ",".join(self.attributes)
+        return target.create_target_machine(
+            self.cpu, attributes, opt=2, reloc="pic", codemodel="default"
+        )
+
+    @cached_property
+    def word_bits(self) -> int:
+        """The width of a pointer."""
+        return 32 if re.search(r"-p:32\b", str(self.target_machine.target_data)) else 64
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """Every feature that is on, whether by the CPU's name, an attribute or implication."""
+        if self == Toolchain.host():
+            return frozenset(name[1:] for name in self.attributes if name.startswith("+"))
+        # LLVM will not list them, but it inlines a function only if the caller has its features.
+        names = sorted(_known_names(self.triple)[1])
+        base = f'"target-cpu"="{self.cpu or "generic"}" "target-features"="' + "".join(
+            f"{a}," for a in self.attributes
+        )
+        text = "".join(
+            f'define void @f{n}(ptr %p) {base}+{name}" {{\n store volatile i32 {n}, ptr %p\n ret void\n}}\n'
+            for n, name in enumerate(names)
+        )
+        calls = "".join(f" call void @f{n}(ptr %p)\n" for n in range(len(names)))
+        with (
+            LOCK,
+            self._parse(
+                text + f'define void @all(ptr %p) {base.rstrip(",")}" {{\n{calls} ret void\n}}'
+            ) as module,
+        ):
+            builder = llvm.create_pass_builder(self.target_machine, llvm.PipelineTuningOptions(2))
+            builder.getModulePassManager().run(module, builder)
+            inlined = re.findall(r"store volatile i32 (\d+)", str(module.get_function("all")))
+        return frozenset(names[int(n)] for n in inlined)
+
+    def machine(self, cores: int | None) -> cc.Machine:
+        width, registers = next(
+            ((w, r) for f, w, r in _VECTOR_UNITS if f in self.features), (4, 16)
+        )
+        caches = host.cache_sizes() if self.is_host else {}
+        native = self.arch == Toolchain.host().arch
+        return cc.Machine(
+            name=f"{self.cpu or 'generic'} {self.triple}, LLVM {llvm.llvm_version_info[0]}",
+            cores=cores or (host.core_count() if native else 4),
+            features=self.features,
+            vector_bytes=width,
+            registers=16 if self.arch == "arm" else 8 if self.arch == "x86" else registers,
+            l1_bytes=caches.get(1, 32 << 10),
+            l2_bytes=caches.get(2, 1 << 20 if width == 64 else 512 << 10),
+            local_bytes=16 << 20,
+            max_buffer_bytes=1 << (self.word_bits - 1),
+            max_total_bytes=1 << (self.word_bits - 1),
+        )
+
+    def _parse(self, text: str) -> Any:
+        header = f'target triple = "{self.triple}"\ntarget datalayout = "{self.target_machine.target_data}"\n'
+        try:
+            module = llvm.parse_assembly(header + text, llvm.create_context())
+            module.verify()
+        except RuntimeError as error:
+            raise cc.PluginError(f"LLVM cannot read the generated code: {error}") from None
+        return module
+
+    def compile(self, text: str, *, assembly: bool = False) -> bytes:
+        """An object file. Schedules have done the optimising, so little of the middle end runs."""
+        with LOCK, self._parse(text) as module:
+            builder = llvm.create_pass_builder(self.target_machine, llvm.PipelineTuningOptions(0))
+            with builder, llvm.create_new_module_pass_manager() as passes:
+                passes.add_always_inliner_pass()
+                passes.add_sroa_pass()
+                passes.add_simplify_cfg_pass()
+                passes.run(module, builder)
+            if assembly:
+                return str(self.target_machine.emit_assembly(module)).encode()
+            return bytes(self.target_machine.emit_object(module))
+
+
+@cache
+def _resolve(triple: str | None, cpu: str | None, attributes: tuple[str, ...]) -> Toolchain:
+    this = Toolchain.host()
+    signed = tuple(name if name[0] in "+-" else f"+{name}" for name in attributes)
+    if cpu == "native" or not (triple or cpu):
+        if triple and llvm.get_triple_parts(triple).Arch != this.arch:
+            raise cc.TargetError(f"-mcpu=native is this machine's CPU, which is not a {triple}")
+        toolchain = Toolchain(
+            triple or this.triple, this.cpu, this.attributes + signed, is_host=True
+        )
+    else:
+        toolchain = Toolchain(normalized(triple) if triple else this.triple, cpu or "", signed)
+    if toolchain == this:
+        return this
+    _ = Toolchain(toolchain.triple).target_machine  # checks the triple, before any name in it
+    cpus, features = _known_names(toolchain.triple)
+    _check("CPU", [toolchain.cpu] if toolchain.cpu else [], cpus, toolchain)
+    _check("feature", (name[1:] for name in signed), features, toolchain)
+    if toolchain.arch == "x86_64" and not {"64bit", "sse2"} <= toolchain.features:
+        raise cc.TargetError(
+            f"{toolchain.triple} needs a 64-bit CPU with sse2; choose another -mcpu or -mattr"
+        )
+    return toolchain
+
+
+def normalized(triple: str) -> str:
+    """A triple with its vendor, which people leave out and LLVM expects."""
+    if not re.fullmatch(r"[\w.]+(-[\w.]+)*", triple, re.ASCII):
+        raise cc.TargetError(f"{triple!r} is not a triple such as aarch64-linux-gnu")
+    return re.sub(r"^([^-]+)-linux", r"\1-unknown-linux", triple)
+
+
+def _check(what: str, names: Iterable[str], known: frozenset[str], toolchain: Toolchain) -> None:
+    for name in names:
+        if name not in known:
+            raise cc.TargetError(
+                f"LLVM knows no {what} {name!r} for {toolchain.triple}. {cc.suggest(name, known)}"
+            )
+
+
+@cache
+def _known_names(triple: str) -> tuple[frozenset[str], frozenset[str]]:
+    """The CPUs and the features of a triple. LLVM prints them only once, and only to stderr."""
+    listing = subprocess.run(
+        [sys.executable, "-c", _LIST_NAMES, triple], capture_output=True, text=True, check=True
+    )
+    cpus, _, features = listing.stderr.partition("Available features")
+    names = re.compile(r"^  (\S+) +- ", re.MULTILINE)
+    return frozenset(names.findall(cpus)), frozenset(names.findall(features))

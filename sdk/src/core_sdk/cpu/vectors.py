@@ -1,0 +1,172 @@
+"""Vector loops for any compute definition: elementwise code, copies, pooling and reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import core_compiler as cc
+from core_compiler import ir
+from core_compiler.default_schedule import accumulate, element
+from core_compiler.ir import Expr, Index
+
+Store = Callable[[Index, Expr], None]
+
+_TASK = 2048
+"""Elements, times the length of their reductions, that make a task worth its set-up."""
+
+
+def lanes_for(machine: cc.Machine, dtype: cc.DType) -> int:
+    """The lanes of one register, in the type that arithmetic on `dtype` is done in."""
+    return max(machine.vector_bytes // dtype.accumulator.size, 1)
+
+
+def scattered(*exprs: Expr) -> int:
+    """How many of the loads in `exprs` read lanes that are not neighbours."""
+    return sum(not _contiguous(x.index) for x in ir.walk(*exprs) if isinstance(x, ir.Load))
+
+
+def _contiguous(index: Expr) -> bool:
+    split = ir.lane_stride(index)
+    return split is not None and split[1] in (0, 1)
+
+
+def _sample(shape: cc.Shape, split: int, lanes: int) -> Index:
+    """A typical index into `shape` when the axes from `split` on are walked as one, in vectors."""
+    length = math.prod(shape[split:])
+    lanes = min(lanes, length)
+    *outer, vector = ir.counters((*shape[:split], length // lanes))
+    return (*outer, *ir.unravel(vector * lanes + ir.lane(lanes), shape[split:]))
+
+
+def fill(
+    k: ir.Builder,
+    machine: cc.Machine,
+    tensor: cc.Compute,
+    store: Store,
+    finish: Callable[[Index, Expr], tuple[Expr, Expr]] | None = None,
+) -> None:
+    """One kernel that computes `tensor` in vectors, along whichever axes keep memory contiguous.
+
+    `finish` is `Workload.finish`, if `store` is the workload's.
+    """
+    shape, lanes = tensor.shape, lanes_for(machine, tensor.dtype)
+    if tensor.reduction:
+        lanes *= 4  # independent totals, to hide the latency of adding to each
+
+    def cost(split: int) -> float:
+        """For each element: one for a vector's worth of work, and one for each stray access."""
+        index = _sample(shape, split, lanes)
+        term = tensor.term(index + ir.counters(tensor.extents))
+        strays = scattered(term)
+        if finish:
+            position, final = finish(
+                index, ir.Var("result", tensor.dtype, max(i.lanes for i in index or [term]))
+            )
+            strays += (scattered(final) + (not _contiguous(position))) / math.prod(tensor.extents)  # type: ignore[assignment]
+        masks = sum(
+            x.lanes > 1 and x.dtype is cc.DType.INDEX and isinstance(x, ir.Apply)
+            for x in ir.walk(term)
+        )
+        return (1 + masks) / min(math.prod(shape[split:]), lanes) + strays
+
+    split = min(range(len(shape) + 1), key=cost)
+    if tensor.extents and not scattered(_sample_term(tensor, lanes)):
+        if cost(split) > 1 / min(tensor.extents[-1], lanes) + 4 / math.prod(tensor.extents):
+            for index in k.parallel(*shape):
+                store(index, reduce_along(k, tensor, index, lanes))
+            return
+    budget = max(_TASK // max(math.prod(tensor.extents), 1), lanes)
+    for index in _vector_tasks(k, shape, split, lanes, budget):
+        store(index, element(k, tensor, index))
+
+
+def _vector_tasks(
+    k: ir.Builder, shape: cc.Shape, split: int, lanes: int, budget: int
+) -> Iterator[Index]:
+    """Vector indices that cover `shape`, in parallel tasks of about `budget` elements."""
+    outer, inner = shape[:split], shape[split:]
+    length = math.prod(inner)
+    if length > budget or not outer:
+        size = budget // lanes * lanes
+        for *index, number in k.parallel(*outer, -(-length // size)):
+            for start, count in k.tile(number, length, size):
+                for vector in k.vectors(count, lanes):
+                    yield (*index, *ir.unravel(start + vector, inner))
+    else:
+        size = balanced(outer[-1], budget // length)
+        for *index, number in k.parallel(*outer[:-1], -(-outer[-1] // size)):
+            for last in k.range(number * size, ir.minimum(number * size + size, outer[-1])):
+                for vector in k.vectors(length, lanes):
+                    yield (*index, last, *ir.unravel(vector, inner))
+
+
+def balanced(extent: int, most: int) -> int:
+    """The size, at most `most`, that cuts `extent` into the fewest and most equal parts."""
+    return -(-extent // -(-extent // max(most, 1)))
+
+
+def _sample_term(tensor: cc.Compute, lanes: int) -> Expr:
+    return tensor.term(
+        ir.counters(tensor.shape) + _sample(tensor.extents, len(tensor.extents) - 1, lanes)
+    )
+
+
+def reduce_along(
+    k: ir.Builder,
+    tensor: cc.Compute,
+    index: Index,
+    lanes: int,
+    adapt: Callable[[Expr], Expr] = lambda x: x,
+) -> Expr:
+    """One element of a reduction, with the vectors along the last reduced axis."""
+    assert tensor.reduction
+    reduction, (*outer, length) = tensor.reduction, tensor.extents
+
+    def part(start: int, count: int, width: int) -> Expr:
+        def term(r: Index) -> Expr:
+            return adapt(tensor.term((*index, *r[:-1], start + r[-1] * width + ir.lane(width))))
+
+        totals = accumulate(
+            k, replace(reduction, extents=(*outer, count)), tensor.dtype, term, width
+        )
+        return k.let(ir.fold_lanes(reduction.combine, k.let(totals)))
+
+    whole, tail = divmod(length, lanes)
+    parts = [part(0, whole, lanes)] if whole else []
+    parts += [part(whole * lanes, 1, tail)] if tail else []
+    return parts[0] if len(parts) == 1 else reduction.combine(*parts)
+
+
+def stage(k: ir.Builder, machine: cc.Machine, tensor: cc.Compute) -> ir.Buffer:
+    """`tensor` in memory: packed at compile time if it is constant, and else by a kernel here."""
+    if tensor.stage.scope != "constant":
+        fill(k, machine, tensor, partial(k.store, tensor.stage))
+    return tensor.stage
+
+
+def transposed(rows: Sequence[Expr]) -> list[Expr]:
+    """The columns of a square of vectors whose side is a power of two, by log2(side) zips."""
+    side = len(rows)
+    zips = [[start + n // 2 + n % 2 * side for n in range(side)] for start in (0, side // 2)]
+    for _ in range(side.bit_length() - 1):
+        rows = [
+            ir.shuffle(pair, picks)
+            for pair in zip(rows, rows[side // 2 :], strict=False)
+            for picks in zips
+        ]
+    return list(rows)
+
+
+def has_formula(w: cc.Workload) -> str | None:
+    return None if isinstance(w.definition, cc.Compute) else "the op has no formula to vectorise"
+
+
+@cc.schedule("vectors.cpu")
+def vectors(k: ir.Builder, w: cc.Workload) -> None:
+    assert isinstance(w.definition, cc.Compute)
+    for step in w.definition.stages:
+        stage(k, w.target.machine, step.definition)
+    fill(k, w.target.machine, w.definition, partial(w.store, k), w.finish)

@@ -25,5 +25,5 @@ def read(model: object, shapes: Mapping[str, cc.Shape]) -> cc.Graph:
         graph.input(port.name, map(int, shape), dtype_of(port.code))
     results = Scope(graph, functions, opsets).run(body, list(graph.inputs.values()))
     for port, result in zip(body.outputs, results, strict=True):
-        graph.output(port.name, result)
+        graph.output(port.name, result if isinstance(result, cc.Value) else result.plain(None))
     return graph

@@ -13,7 +13,7 @@ import core_compiler as cc
 from core_compiler import Value, ops
 
 from .protos import Body, Node, Reference, defaults_of, function_of, schema_of
-from .table import OPERATORS
+from .table import OPERATORS, Deferred
 from .tensors import between, cast, expect
 
 Functions = Mapping[tuple[str, str, str], Body]
@@ -67,8 +67,9 @@ class Scope:
         except _MALFORMED as error:
             raise NodeError(f"{call}: its inputs or attributes are not valid ({error})") from error
         for result in results:
-            if isinstance(result, Value) and not result.is_constant:
-                result.label(call.name)
+            for part in result.parts if isinstance(result, Deferred) else [result]:
+                if isinstance(part, Value) and not part.is_constant:
+                    part.label(call.name)
         return results
 
 
@@ -97,9 +98,15 @@ class Call:
             return self.expand(function, inputs, function.defaults | attrs)
         if schema := schema_of(node.domain, node.op, self.opset):
             attrs = defaults_of(schema) | attrs
+        keywords = {name.lower(): attr for name, attr in attrs.items()}
+        for form in dict.fromkeys(type(x) for x in inputs if isinstance(x, Deferred)):
+            if rule := form.rules.get(node.kind):
+                given = [x if isinstance(x, form) else self.plain(x) for x in inputs]
+                if (results := rule(self, *given, **keywords)) is not NotImplemented:
+                    return results if isinstance(results, tuple) else (results,)
+        inputs = [self.plain(x) for x in inputs]
         if lowering := OPERATORS.get(node.kind):
-            results = lowering(self, *inputs, **{name.lower(): x for name, x in attrs.items()})
-            if results is not NotImplemented:
+            if (results := lowering(self, *inputs, **keywords)) is not NotImplemented:
                 return results if isinstance(results, tuple) else (results,)
         if not schema or not (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
             raise cc.ModelError("it is not supported")
@@ -110,6 +117,9 @@ class Call:
         opsets = {**outer.opsets, **body.opsets}
         scope = Scope(outer.graph, outer.functions, opsets, ChainMap(), attrs, self.name)
         return tuple(scope.run(body, inputs))
+
+    def plain(self, x: Any) -> Any:
+        return x.plain(self) if isinstance(x, Deferred) else x
 
     def array(self, x: Any) -> cc.Array:
         """The elements of an input or attribute that decides a shape."""

@@ -7,13 +7,17 @@ was an attribute in one opset and an input in another is thus one parameter.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 from core_compiler import DType, Value
 
 from .tensors import cast, widen
+
+if TYPE_CHECKING:
+    from .scope import Call
 
 Lowering: TypeAlias = Callable[..., Any]
 _L = TypeVar("_L", bound=Lowering)
@@ -42,3 +46,33 @@ def _widened(lowering: Lowering) -> Lowering:
         return narrowed(results) if isinstance(results, Value) else tuple(map(narrowed, results))
 
     return lower
+
+
+class Deferred(ABC):
+    """A tensor kept in a cheaper form than a plain value, for the operators that can use it so.
+
+    A rule is a lowering that is given such tensors as they are. Where there is none, or it returns
+    NotImplemented, the operator's ordinary lowering gets them `plain`.
+    """
+
+    rules: ClassVar[dict[str, Lowering]]
+
+    def __init_subclass__(cls) -> None:
+        cls.rules = {}
+
+    @classmethod
+    def rule(cls, *names: str) -> Callable[[_L], _L]:
+        def register(lowering: _L) -> _L:
+            cls.rules.update(dict.fromkeys(names, lowering))
+            return lowering
+
+        return register
+
+    @property
+    @abstractmethod
+    def parts(self) -> tuple[Value, ...]:
+        """The values that it is made of."""
+
+    @abstractmethod
+    def plain(self, n: Call) -> Value:
+        """The tensor itself."""

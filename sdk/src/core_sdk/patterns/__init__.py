@@ -1,5 +1,13 @@
-"""Passes that recognise larger ops."""
+"""Recognises normalisation, GELU and attention where an exporter has spelt them out."""
 
 import core_compiler as cc
 
-PASSES: list[cc.Pass] = []
+from .attention import match_attention
+from .formulas import match_gelu, match_normalize
+
+
+def recognise(graph: cc.Graph, _target: cc.Target, _precision: cc.Precision | None) -> cc.Graph:
+    return graph.rewrite(match_normalize, match_gelu, match_attention)
+
+
+PASSES = [cc.Pass("patterns", "match", recognise)]

@@ -1,0 +1,350 @@
+"""Quantised models as integer arithmetic.
+
+DequantizeLinear computes nothing: it gives a `Quantized`. Products of two of those run on the
+8-bit integers and give another, of int32, whose zero point has absorbed the operands' zero points
+and the bias. QuantizeLinear then needs one addition and one multiplication, which fuse into the
+product's store.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+import core_compiler as cc
+from core_compiler import DType, Value, ops
+
+from .. import tensors as t
+from ..protos import dtype_of
+from ..scope import Call
+from ..table import OPERATORS, Deferred, operator
+from .windows import convolve
+
+
+@dataclass(frozen=True)
+class Quantized(Deferred):
+    """The tensor (q - zero) * scale, of `dtype`. The zero point and the scale broadcast to `q`."""
+
+    q: Value
+    zero: Value
+    scale: Value
+    dtype: DType = DType.FLOAT32
+
+    @property
+    def parts(self) -> tuple[Value, ...]:
+        return self.q, self.zero, self.scale
+
+    @property
+    def centred(self) -> Value:
+        if _is_zero(self.zero):
+            return self.q
+        return t.cast(self.q, DType.INT32) + ops.negate(t.cast(self.zero, DType.INT32))
+
+    @property
+    def narrow(self) -> bool:
+        return self.q.dtype.size == 1
+
+    @property
+    def uniform(self) -> bool:
+        """Whether one scale and zero point serve every element."""
+        return self.scale.size == self.zero.size == 1
+
+    @property
+    def ordered(self) -> bool:
+        """Whether a greater integer is known to stand for a greater number."""
+        return self.scale.is_constant and bool((self.scale.array() > 0).all())
+
+    def same_along(self, *axes: int) -> bool:
+        """Whether neither the scale nor the zero point changes along these axes."""
+        shapes = ((1,) * (self.q.rank - x.rank) + x.shape for x in (self.scale, self.zero))
+        return all(shape[axis] == 1 for shape in shapes for axis in axes)
+
+    def times(self, factor: Value) -> Value:
+        return t.cast(self.centred, factor.dtype) * factor
+
+    def plain(self, n: Call) -> Value:
+        return t.cast(self.times(self.scale), self.dtype)
+
+
+def _is_zero(x: Value) -> bool:
+    return x.is_constant and not x.array().any()
+
+
+def _same(a: Value, b: Value) -> bool:
+    if a is b or not (a.is_constant and b.is_constant):
+        return a is b
+    return a.dtype is b.dtype and np.array_equal(a.array(), b.array())
+
+
+def _spread(parameter: Value | None, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or a zero point, shaped to broadcast to `x`."""
+    if parameter is None:
+        return t.full((), 0, DType.INT32)
+    if parameter.size == 1:
+        return t.reshape(parameter, ())
+    axis = t.axis_of(axis, x.rank)
+    if block_size:
+        return ops.gather(
+            parameter, t.along(np.arange(x.shape[axis]) // block_size, 0, 1), axis=axis
+        )
+    if parameter.rank > 1:
+        return parameter
+    return t.reshape(parameter, [parameter.size if a == axis else 1 for a in range(x.rank)])
+
+
+@operator("DequantizeLinear")
+def dequantize(
+    n: Call,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Quantized:
+    t.expect(x.dtype.is_integer, "it takes integers")
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    return Quantized(x, *(_spread(p, x, axis, block_size) for p in (zero, t.widen(scale))), dtype)  # type: ignore[call-arg, arg-type]
+
+
+def _rounded(steps: Value, zero: Value, dtype: DType) -> Value:
+    whole = t.widen(ops.rint(steps))
+    shifted = whole if _is_zero(zero) else whole + t.cast(zero, whole.dtype)
+    return t.cast(t.clip(shifted, *dtype.limits), dtype)
+
+
+@Quantized.rule("QuantizeLinear")
+@operator("QuantizeLinear")
+def quantize(
+    n: Call,
+    x: Value | Quantized,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else DType.UINT8
+    like = x.q if isinstance(x, Quantized) else x
+    scale, zero = (_spread(p, like, axis, block_size) for p in (n.plain(scale), zero))
+    if isinstance(x, Quantized) and x.dtype is DType.FLOAT32 and not precision:
+        zeros = _same(x.zero, zero) or (_is_zero(x.zero) and _is_zero(zero))
+        if x.q.dtype is dtype and zeros and _same(x.scale, scale):
+            return x.q
+        if not x.narrow:
+            return _rounded(x.times(x.scale / t.cast(scale, x.scale.dtype)), zero, dtype)
+    real = dtype_of(precision) if precision else scale.dtype
+    real = real if real.is_float else DType.FLOAT64
+    return _rounded(t.cast(n.plain(x), real) / t.cast(scale, real), zero, dtype)
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize(n: Call, x: Value) -> tuple[Value, Value, Value]:
+    def extreme(kind: Any) -> Value:
+        """By rows first, which can run in parallel."""
+        rows = t.reduce(x, kind, -1) if x.rank else x
+        return t.reshape(t.reduce(rows, kind, *range(x.rank)), ())
+
+    low, high = ops.minimum(extreme("min"), 0), ops.maximum(extreme("max"), 0)
+    scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
+    zero = _rounded(ops.negate(low) / scale, cc.constant(0), DType.UINT8)
+    return _rounded(x / scale, zero, DType.UINT8), scale, zero
+
+
+def _symmetric(weights: Quantized) -> Quantized:
+    """Weights without a zero point, if int8 can hold them so: that saves summing the other operand."""
+    if _is_zero(weights.zero) or not weights.centred.is_constant:
+        return weights
+    centred = weights.centred.array()
+    if (centred.astype(np.int8) != centred).any():
+        return weights
+    return replace(weights, q=cc.constant(centred.astype(np.int8)), zero=t.full((), 0, DType.INT8))
+
+
+def _matmul(a: Quantized, b: Quantized) -> Quantized:
+    """sum((a - za) (b - zb)) is sum(a b) less za sum(b - zb) and zb sum(a)."""
+    if a.q.rank == 1 or b.q.rank == 1:
+        product = t.matmul(*(t.cast(x.centred, DType.INT32) for x in (a, b)))
+        return Quantized(product, cc.constant(np.int32(0)), a.scale * b.scale, a.dtype)
+    b = _symmetric(b)
+    product, zero = ops.matmul(a.q, b.q), cc.constant(np.int32(0))
+    if not _is_zero(a.zero):
+        zero = t.cast(a.zero, DType.INT32) * t.reduce(t.cast(b.centred, DType.INT32), "sum", -2)
+    if not _is_zero(b.zero):
+        product -= t.cast(b.zero, DType.INT32) * t.reduce(t.cast(a.q, DType.INT32), "sum", -1)
+    return Quantized(product, zero, a.scale * b.scale, a.dtype)
+
+
+def _conv(x: Quantized, w: Quantized, *, group: int, **attrs: Any) -> Quantized:
+    """As `_matmul`. The padding stands for zero, so it holds the input's zero point."""
+
+    def by_filter(parameter: Value) -> Value:
+        return t.per_channel(parameter, rank) if parameter.size > 1 else t.reshape(parameter, ())
+
+    w, rank, known = _symmetric(w), x.q.rank, cc.scalar(x.zero)
+    fill, filters = int(known or 0), w.q.shape[0]
+    product = convolve(x.q, w.q, fill, group=group, **attrs)
+    taps = t.reduce(t.cast(w.centred, DType.INT32), "sum", 1)
+    if known is None:  # the padding holds 0 instead, so only the taps within the image count
+        image = t.full((1, 1, *x.q.shape[2:]), 1, DType.INT32)
+        zero = convolve(image, taps, group=1, **attrs) * t.cast(x.zero, DType.INT32)
+    else:
+        zero = by_filter(t.reduce(taps, "sum", *range(2, rank))) * fill
+    if not _is_zero(w.zero):
+        ones = t.full((group, *w.q.shape[1:]), 1, DType.INT8)
+        sums = convolve(x.q, ones, fill, group=group, **attrs)
+        if 1 < group < filters:
+            sums = ops.gather(sums, t.along(np.arange(filters) * group // filters, 0, 1), axis=1)
+        product -= sums * t.cast(by_filter(w.zero), DType.INT32)
+    return Quantized(product, zero, x.scale * by_filter(w.scale), x.dtype)
+
+
+def _biased(n: Call, y: Quantized, bias: Any, axis: int) -> Quantized | Value:
+    """Adds a bias that broadcasts from `axis`: as an integer, if it has the product's scale."""
+
+    def spread(x: Value) -> Value:
+        return t.reshape(x, (*x.shape, *(1,) * (y.q.rank - 1 - axis)))
+
+    if bias is None:
+        return y
+    if isinstance(bias, Quantized) and bias.scale.is_constant and y.scale.is_constant:
+        if np.allclose(spread(bias.scale).array(), y.scale.array(), rtol=1e-6, atol=0):
+            return replace(y, zero=y.zero - spread(t.cast(bias.centred, DType.INT32)))
+    return y.plain(n) + spread(n.plain(bias))  # type: ignore[no-any-return]
+
+
+def _narrow(*operands: object) -> bool:
+    return all(isinstance(x, Quantized) and x.narrow for x in operands)
+
+
+@Quantized.rule("Conv")
+def conv(n: Call, x: Quantized, w: Quantized, bias: Any = None, **attrs: Any) -> Any:
+    if not (_narrow(x, w) and x.uniform and w.same_along(*range(1, w.q.rank))):
+        return NotImplemented
+    return _biased(n, _conv(x, w, **attrs), bias, 1)
+
+
+@Quantized.rule("MatMul")
+def matmul(n: Call, a: Quantized, b: Quantized) -> Any:
+    if not _narrow(a, b) or min(a.q.rank, b.q.rank) < 2:
+        return NotImplemented
+    return _matmul(a, b) if a.same_along(-1) and b.same_along(-2) else NotImplemented
+
+
+@Quantized.rule("Gemm")
+def gemm(n: Call, a: Quantized, b: Quantized, c: Any = None, **attrs: Any) -> Any:
+    if not _narrow(a, b) or attrs["alpha"] != 1 or attrs["beta"] != 1:
+        return NotImplemented
+    a, b = (transpose(n, x) if attrs[flag] else x for x, flag in ((a, "transa"), (b, "transb")))
+    y = matmul(n, a, b)
+    return y if y is NotImplemented else _biased(n, y, c, 1)
+
+
+@Quantized.rule("Transpose")
+def transpose(n: Call, x: Quantized, **attrs: Any) -> Quantized:
+    def moved(part: Value) -> Value:
+        whole = t.reshape(part, (1,) * (x.q.rank - part.rank) + part.shape)
+        return OPERATORS["Transpose"](n, whole, **attrs) if part.rank else part  # type: ignore[no-any-return]
+
+    return Quantized(moved(x.q), moved(x.zero), moved(x.scale), x.dtype)
+
+
+@Quantized.rule(
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Expand", "Tile"),
+    *("DepthToSpace", "SpaceToDepth", "MaxPool", "GlobalMaxPool", "Shape", "Size"),
+)
+def rearrange(n: Call, x: Quantized, *others: Value, **attrs: Any) -> Any:
+    """Operators that only pick elements can pick the integers."""
+    if n.op in ("Shape", "Size"):
+        return OPERATORS[n.op](n, x.q, **attrs)
+    if not x.uniform or x.scale.rank or x.zero.rank or ("Max" in n.op and not x.ordered):
+        return NotImplemented
+    results = OPERATORS[n.op](n, x.q, *others, **attrs)
+    if isinstance(results, Value):
+        return replace(x, q=results)
+    return tuple(y if y.dtype is DType.INT64 else replace(x, q=y) for y in results)
+
+
+@Quantized.rule("Concat")
+def concat(n: Call, first: Quantized, *rest: Quantized, axis: int) -> Any:
+    if not _narrow(first, *rest) or not first.uniform:
+        return NotImplemented
+    for x in rest:
+        if x.q.dtype is not first.q.dtype or not all(map(_same, x.parts[1:], first.parts[1:])):
+            return NotImplemented
+    return replace(first, q=t.concat([x.q for x in (first, *rest)], axis))
+
+
+@Quantized.rule("Relu")
+def relu(n: Call, x: Quantized) -> Any:
+    if not x.ordered:
+        return NotImplemented
+    if x.narrow:
+        return replace(x, q=ops.maximum(x.q, t.cast(x.zero, x.q.dtype)))
+    return replace(x, q=ops.relu(x.centred), zero=cc.constant(0))
+
+
+@Quantized.rule("Add")
+def add(n: Call, a: Quantized, b: Quantized) -> Any:
+    """Counts in steps of the second operand, so that quantising the sum needs no division."""
+    if not _narrow(a, b) or not b.ordered:
+        return NotImplemented
+    steps = a.times(a.scale / b.scale) + t.cast(b.centred, b.scale.dtype)
+    return replace(b, q=steps, zero=cc.constant(0))
+
+
+@Quantized.rule("GlobalAveragePool")
+def global_average(n: Call, x: Quantized) -> Any:
+    axes, count = range(2, x.q.rank), math.prod(x.q.shape[2:])
+    if not x.narrow or not x.same_along(*axes) or count >= 1 << 23:
+        return NotImplemented
+    total = t.reduce(t.cast(x.q, DType.INT32), "sum", *axes)
+    return Quantized(total, t.cast(x.zero, DType.INT32) * count, x.scale / count, x.dtype)
+
+
+def _operand(q: Value, scale: Value | None, zero: Value | None, axis: int) -> Quantized:
+    return Quantized(
+        q, _spread(zero, q, axis), _spread(t.widen(scale or cc.constant(1.0)), q, axis)
+    )
+
+
+@operator("MatMulInteger")
+def matmul_integer(
+    n: Call, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
+    return _matmul(_operand(a, None, a_zero, -2), _operand(b, None, b_zero, -1)).centred
+
+
+@operator("ConvInteger")
+def conv_integer(
+    n: Call,
+    x: Value,
+    w: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    **attrs: Any,
+) -> Value:
+    return _conv(_operand(x, None, x_zero, 1), _operand(w, None, w_zero, 0), **attrs).centred
+
+
+@operator("QLinearMatMul")
+def qlinear_matmul(n: Call, *inputs: Value) -> Value:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    y = _matmul(_operand(a, a_scale, a_zero, -2), _operand(b, b_scale, b_zero, -1))
+    return quantize(n, y, scale, zero, axis=-2)
+
+
+@operator("QLinearConv")
+def qlinear_conv(n: Call, *inputs: Value, **attrs: Any) -> Value:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *optional = inputs
+    y = _conv(_operand(x, x_scale, x_zero, 1), _operand(w, w_scale, w_zero, 0), **attrs)
+    for bias in filter(None, optional):
+        y = replace(y, zero=y.zero - t.per_channel(bias, y.q.rank))
+    return quantize(n, y, scale, zero)

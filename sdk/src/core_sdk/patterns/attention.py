@@ -1,0 +1,88 @@
+"""Attention: a product of queries and keys, scaled and biased, a softmax, and a product with values."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import core_compiler as cc
+from core_compiler import Value, ops
+
+from .formulas import uncast, unscaled
+
+_MAX_STEPS = 12
+"""How many ops may lie between the first product and the softmax."""
+
+
+class _Scores(NamedTuple):
+    """product * scale + bias."""
+
+    product: Value
+    scale: float = 1.0
+    bias: Value | None = None
+
+
+def match_attention(value: Value, readers: Mapping[Value, int]) -> Value | None:
+    if value.op is not ops.matmul or not value.dtype.is_float:
+        return None
+    operand, v = value.inputs
+    weights = uncast(operand)
+    guarded = _without_nan(weights) if readers.get(weights) == 1 else None
+    softmax = uncast(guarded or weights)
+    if softmax.op is not ops.softmax or softmax.attrs != {"axis": softmax.rank - 1, "log": False}:
+        return None
+    if readers.get(operand) != 1 or readers.get(guarded or softmax) != (3 if guarded else 1):
+        return None
+    scores = _scores(softmax.inputs[0], readers, _MAX_STEPS)
+    if not scores or scores.product.shape != softmax.shape:
+        return None
+    (q, left), (keys, right) = map(unscaled, scores.product.inputs)
+    k = ops.transpose(keys, axes=(*range(keys.rank - 2), keys.rank - 1, keys.rank - 2))
+    if q.dtype.accumulator is not value.dtype:
+        return None
+    if not q.dtype is k.dtype is v.dtype:
+        q, k, v = (ops.cast(x, dtype=value.dtype) for x in (q, k, v))
+    bias = [scores.bias] if scores.bias else []
+    result = ops.attention(q, k, v, *bias, scale=scores.scale * left * right)
+    result.origin = (*scores.product.origin, *softmax.origin, *value.origin)
+    if not guarded:
+        return result
+    # A softmax spoils whole rows, and the guard zeroes those: they give 0 * v, NaN only if v has one.
+    nothing = ops.reduce(v * 0, kind="sum", axes=[v.rank - 2])
+    return ops.where(ops.equal(result, result), result, nothing)
+
+
+def _without_nan(x: Value) -> Value | None:
+    """The y of where(isnan(y), 0, y)."""
+    if x.op is not ops.where or cc.scalar(x.inputs[1]) != 0 or x.inputs[0].op is not ops.invert:
+        return None
+    (test,), y = x.inputs[0].inputs, x.inputs[2]
+    return y if test.op is ops.equal and test.inputs == (y, y) and y.shape == x.shape else None
+
+
+def _scores(x: Value, readers: Mapping[Value, int], steps: int) -> _Scores | None:
+    if not steps or x.is_constant or readers.get(x) != 1:
+        return None
+    if x.op is ops.matmul:
+        return _Scores(x)
+    if x.op is ops.add:
+        for source, term in (x.inputs, x.inputs[::-1]):
+            if source.shape == x.shape and (found := _scores(source, readers, steps - 1)):
+                if not found.bias:
+                    return found._replace(bias=term)
+                return found._replace(bias=_wide(found.bias) + _wide(term))
+        return None
+    relabelled = x.op is ops.reshape and x.shape[-2:] == x.inputs[0].shape[-2:]
+    if not relabelled and unscaled(x)[0] is x:
+        return None
+    if not (found := _scores(x.inputs[0], readers, steps - 1)):
+        return None
+    product, scale, bias = found
+    if relabelled and bias:
+        plane = (1, 1, *bias.shape)[-2:]
+        spread = ops.broadcast(bias, shape=(*x.inputs[0].shape[:-2], *plane))
+        bias = ops.reshape(spread, shape=(*x.shape[:-2], *plane))
+    factor = unscaled(x)[1] / unscaled(x.inputs[0])[1] if x.op in (ops.mul, ops.div) else 1
+    return _Scores(product, scale * factor, _wide(bias) * factor if bias and factor != 1 else bias)
+
+
+def _wide(x: Value) -> Value:
+    return ops.cast(x, dtype=x.dtype.accumulator)

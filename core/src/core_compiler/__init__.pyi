@@ -8,7 +8,7 @@ from .backend import (
     Precision as Precision,
 )
 from .cache import cache_dir as cache_dir, cache_folder as cache_folder
-from .compiler import compile as compile, lower as lower, read as read
+from .compiler import compile as compile, load as load, lower as lower, read as read
 from .compute import (
     Compute as Compute,
     Procedure as Procedure,
@@ -27,6 +27,7 @@ from .dispatcher import (
     dispatch as dispatch,
 )
 from .dtypes import Array as Array, DType as DType, Shape as Shape, aligned_empty as aligned_empty
+from .dynamic import DynamicModule as DynamicModule
 from .errors import (
     DeviceError as DeviceError,
     Error as Error,
@@ -53,7 +54,7 @@ from .graph import (
 )
 from .hooks import API as API, hookimpl as hookimpl
 from .machine import Machine as Machine
-from .module import Module as Module, load as load
+from .module import Module as Module
 from .passes import Group as Group, fuse as fuse, scalar as scalar
 from .pipeline import Chooser as Chooser, Lowering as Lowering, optimize as optimize
 from .planning import constant_offsets as constant_offsets
@@ -69,7 +70,7 @@ from .program import (
     TensorSpec as TensorSpec,
 )
 from .registry import Plugin as Plugin, Registry as Registry, targets as targets
-from .storage import replacing as replacing
+from .storage import read_program as read_program, replacing as replacing
 from .strategy import (
     ANY_OP as ANY_OP,
     Config as Config,
@@ -84,5 +85,13 @@ from .target import (
     TargetKind as TargetKind,
     TargetLike as TargetLike,
     Words as Words,
+)
+from .tracing import (
+    Argument as Argument,
+    Loop as Loop,
+    Parameter as Parameter,
+    Sized as Sized,
+    Trace as Trace,
+    Traceable as Traceable,
 )
 from .workload import Workload as Workload

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .ir import Kernel
     from .program import Artifact, Plan, Program, TensorSpec
     from .target import Target
+    from .tracing import Traceable
 
 Precision: TypeAlias = Literal["fp16", "bf16"]
 Phase: TypeAlias = Literal["match", "partition", "lower"]
@@ -31,8 +32,8 @@ class Frontend(ABC):
         """Whether this is a file or an object that it reads. Answer without importing much."""
 
     @abstractmethod
-    def read(self, model: object, shapes: Mapping[str, Shape]) -> Graph:
-        """The graph, with the given shapes for its inputs."""
+    def read(self, model: object, shapes: Mapping[str, Shape]) -> Graph | Traceable:
+        """The graph with the given shapes for its inputs, or a model to trace once more is known."""
 
     def digest(self, model: object) -> str | None:
         """A hash of the model's whole content, which lets compiled code be cached."""

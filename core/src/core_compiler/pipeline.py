@@ -15,7 +15,7 @@ from .errors import KernelRejectedError, ModelError, TargetError
 from .graph import INPUT, Graph, Value
 from .ir import Kernel
 from .passes import Group, fuse, lay_out, simplify
-from .planning import allocate_constants, plan
+from .planning import Packer, pack_weights, plan
 from .program import GroupReport, Plan, Program, Report
 from .target import Target
 from .workload import Workload
@@ -102,7 +102,7 @@ class Lowering:
             self._names += 1
         return selection
 
-    def build(self, codegen: Codegen | None = None) -> Program:
+    def build(self, codegen: Codegen | None = None, pack: Packer = pack_weights) -> Program:
         """The program, through the target's code generator or another."""
         codegen = codegen or self.target.registry.codegen(self.target)
         while True:
@@ -113,10 +113,7 @@ class Lowering:
                 break
             except KernelRejectedError as rejection:
                 self._reschedule(rejection)
-        constants = allocate_constants(layout.constants)
-        for weight, memory in zip(weights, constants, strict=True):
-            weight.write(memory)
-        return Program(self.target.to_dict(), layout, artifact, constants, self.report())
+        return Program(self.target.to_dict(), layout, artifact, pack(weights), self.report())
 
     def _reschedule(self, rejection: KernelRejectedError) -> None:
         (old,) = (

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from .compute import Compute, Stage, Table
 from .dispatcher import Selection
@@ -68,6 +69,16 @@ class Weight:
             evaluator.compute(self.buffer.definition, out)
         else:
             out[...] = evaluator.read(self.buffer).reshape(out.shape)
+
+
+Packer: TypeAlias = Callable[[Sequence[Weight]], tuple[Array, ...]]
+
+
+def pack_weights(weights: Sequence[Weight]) -> tuple[Array, ...]:
+    constants = allocate_constants([weight.buffer.nbytes for weight in weights])
+    for weight, memory in zip(weights, constants, strict=True):
+        weight.write(memory)
+    return constants
 
 
 def _leaves(buffer: Buffer) -> list[Buffer]:

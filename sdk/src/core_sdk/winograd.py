@@ -5,7 +5,7 @@ A tile of (m + 2) x (n + 2) inputs gives m x n outputs with one product for each
     output_transform(sum over channels of input_transform(tile) * transformed_weights)
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -18,6 +18,7 @@ _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 """Where the polynomials are sampled, besides infinity. Pairs of opposite sign share their sums."""
 
 Grid = Sequence[Sequence[Expr]]
+Line = Callable[[Sequence[Expr]], list[Expr]]
 
 
 def refusal(w: cc.Workload) -> str | None:
@@ -79,15 +80,21 @@ def _output_line(values: Sequence[Expr]) -> list[Expr]:
     return line
 
 
-def input_transform(tile: Grid) -> Grid:
-    """`tile` has 4, 6 or 8 rows and columns, for 2, 4 or 6 of output."""
-    columns = [_input_line(column) for column in zip(*tile, strict=True)]
-    return [_input_line(row) for row in zip(*columns, strict=True)]
+def _both_ways(transform: Line, grid: Grid, keep: Callable[[Expr], Expr]) -> Grid:
+    columns = [list(map(keep, transform(column))) for column in zip(*grid, strict=True)]
+    return [transform(row) for row in zip(*columns, strict=True)]
 
 
-def output_transform(products: Grid) -> Grid:
-    columns = [_output_line(column) for column in zip(*products, strict=True)]
-    return [_output_line(row) for row in zip(*columns, strict=True)]
+def input_transform(tile: Grid, keep: Callable[[Expr], Expr] = lambda x: x) -> Grid:
+    """`tile` has 4, 6 or 8 rows and columns, for 2, 4 or 6 of output.
+
+    With `Builder.let` for `keep`, the columns are finished first, which takes fewer registers.
+    """
+    return _both_ways(_input_line, tile, keep)
+
+
+def output_transform(products: Grid, keep: Callable[[Expr], Expr] = lambda x: x) -> Grid:
+    return _both_ways(_output_line, products, keep)
 
 
 def transformed_weights(weights: Tensor, height: int, width: int) -> cc.Compute:

@@ -2,12 +2,20 @@
 
 import core_compiler as cc
 
+from . import attention, depthwise, product, rows, vectors, winograd
+from .signs import match_signs
 from .tile import Dot, Tile, dot_intrinsic
-from .vectors import has_formula, vectors
 
 __all__ = ["PASSES", "STRATEGIES", "Dot", "Tile", "dot_intrinsic"]
 
 STRATEGIES = [
-    cc.Strategy(cc.ANY_OP, "cpu", vectors, priority=-10, check=has_formula),
+    cc.Strategy("matmul", "cpu", product.matmul, check=product.check),
+    cc.Strategy("conv", "cpu", product.conv, check=product.check),
+    cc.Strategy("conv", "cpu", winograd.winograd, priority=5, check=winograd.check),
+    cc.Strategy("conv", "cpu", depthwise.depthwise, priority=5, check=depthwise.check),
+    cc.Strategy("attention", "cpu", attention.attention, check=attention.check),
+    cc.Strategy("softmax", "cpu", rows.softmax, check=rows.check),
+    cc.Strategy("normalize", "cpu", rows.normalize, check=rows.check),
+    cc.Strategy(cc.ANY_OP, "cpu", vectors.vectors, priority=-10, check=vectors.has_formula),
 ]
-PASSES: list[cc.Pass] = []
+PASSES = [cc.Pass("signs.cpu", "lower", match_signs, key="cpu")]

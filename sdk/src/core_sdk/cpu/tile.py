@@ -9,6 +9,11 @@ import core_compiler as cc
 from core_compiler import DType, ir
 from core_compiler.ir import Expr
 
+BYTES_PER_CYCLE = 7
+"""What one core can count on from main memory."""
+
+_LINE = 64
+
 
 def dot_intrinsic(
     key: str,
@@ -59,7 +64,11 @@ class Dot:
         if intrinsic := target.intrinsics.get(f"dot.{left}.{right}"):
             total, lanes = ir.parse_type(intrinsic.params[0])
             return cls(total, lanes, 4 // left.size, intrinsic)
-        return cls(left.accumulator, max(target.machine.vector_bytes // left.accumulator.size, 1))
+        return cls.plain(target.machine, left.accumulator)
+
+    @classmethod
+    def plain(cls, machine: cc.Machine, total: DType) -> Dot:
+        return cls(total, max(machine.vector_bytes // total.size, 1))
 
     def __call__(self, k: ir.Builder, total: Expr, left: Expr, right: Expr) -> Expr:
         if self.intrinsic:
@@ -87,6 +96,25 @@ class Tile:
             elements = k.let(left(i))
             for total, vector in zip(row, vectors, strict=True):
                 k.set(total, self.dot(k, total, elements, vector))
+
+
+def prefetch_share(
+    k: ir.Builder,
+    packed: ir.Buffer,
+    start: Expr,
+    steps: int,
+    stride: int,
+    turn: Expr,
+    turns: int,
+    step: Expr,
+) -> None:
+    """Prefetches the chunk after the one at `start`, a little at each step of each turn over it.
+
+    A chunk is `steps` steps of `stride` elements.
+    """
+    share, line = -(-stride // turns), _LINE // packed.dtype.size
+    for offset in range(0, share, line):
+        k.prefetch(packed, start + steps * stride + (turn * steps + step) * share + offset)
 
 
 def tile_shapes(machine: cc.Machine, rows: int, vectors: int) -> Sequence[tuple[int, int]]:

@@ -147,16 +147,14 @@ def stage(k: ir.Builder, machine: cc.Machine, tensor: cc.Compute) -> ir.Buffer:
     return tensor.stage
 
 
-def transposed(rows: Sequence[Expr]) -> list[Expr]:
+def transposed(rows: Sequence[Expr], keep: Callable[[Expr], Expr]) -> list[Expr]:
     """The columns of a square of vectors whose side is a power of two, by log2(side) zips."""
     side = len(rows)
     zips = [[start + n // 2 + n % 2 * side for n in range(side)] for start in (0, side // 2)]
+    rows = list(map(keep, rows))
     for _ in range(side.bit_length() - 1):
-        rows = [
-            ir.shuffle(pair, picks)
-            for pair in zip(rows, rows[side // 2 :], strict=False)
-            for picks in zips
-        ]
+        pairs = zip(rows, rows[side // 2 :], strict=False)
+        rows = [keep(ir.shuffle(pair, picks)) for pair in pairs for picks in zips]
     return list(rows)
 
 

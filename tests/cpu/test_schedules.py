@@ -1,0 +1,126 @@
+"""The cpu schedules, on seeded random workloads under sampled configurations."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support import check_against_definition, random_array
+
+import core_compiler as cc
+from core_compiler import ops
+
+TARGETS = ["llvm", "llvm -mcpu=haswell -num-cores=3", "llvm -mcpu=x86-64"]
+TYPES = [("float32", "float32")] * 3 + [
+    ("uint8", "int8"),
+    ("int8", "int8"),
+    ("uint8", "uint8"),
+    ("bfloat16", "bfloat16"),
+]
+
+
+def sampled(name, rng):
+    """Makes dispatch take the named schedule, with one of its configurations at random."""
+
+    def choose(workload):
+        for candidate in cc.candidates(workload):
+            if candidate.name == name and not candidate.refusal(workload):
+                configs = list(itertools.islice(candidate.schedule.space(workload), 500))
+                return cc.Choice(name, configs[rng.integers(len(configs))])
+        return None
+
+    return choose
+
+
+def run(name, seed, graph, result):
+    """Checks `result` with a bias and a residual fused after it."""
+    rng = np.random.default_rng(seed)
+    bias = random_array(rng, result.shape[-1:], result.dtype)
+    graph.output("y", ops.relu(result + bias) + graph.input("residual", result.shape, result.dtype))
+    module = check_against_definition(graph, TARGETS[seed % 3], 2e-5, choose=sampled(name, rng))
+    assert name in [group.implementation for group in module.program.report.groups]
+
+
+def picker(seed):
+    rng = np.random.default_rng(seed)
+    return rng, lambda *options: options[rng.integers(len(options))]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_matmul(seed):
+    rng, pick = picker(seed)
+    (left, right), graph = pick(*TYPES), cc.Graph()
+    m, depth, n = pick(1, 7, 50), pick(1, 3, 30, 1536), pick(5, 16, 67, 200)
+    a = graph.input("a", (*pick((), (3,), (2, 1)), depth, m), left)
+    a = ops.transpose(a, axes=(*range(a.rank - 2), a.rank - 1, a.rank - 2))
+    shape = (*pick((), (3,)), depth, n)
+    b = pick(
+        lambda: graph.input("b", shape, right), lambda: cc.constant(random_array(rng, shape, right))
+    )()
+    run("matmul.cpu", seed, graph, a @ b)
+
+
+def random_window(pick, rank):
+    size = tuple(pick(1, 2, 3, 5) for _ in range(rank))
+    pads = tuple((pick(0, 1, 2), pick(0, 1, 3)) for _ in size)
+    return ops.Window(
+        size, tuple(pick(1, 2) for _ in size), pads, tuple(pick(1, 1, 2) for _ in size)
+    )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_convolution(seed):
+    rng, pick = picker(seed)
+    (left, right), graph, rank = pick(*TYPES), cc.Graph(), pick(1, 2, 2, 3)
+    window, groups, channels = random_window(pick, rank), pick(1, 1, 3), pick(3, 8, 17)
+    x = graph.input("x", (pick(1, 2), channels * groups, *(pick(9, 12) for _ in range(rank))), left)
+    weights = random_array(rng, (*window.size, channels, groups * pick(2, 16, 35)), right)
+    x = ops.transpose(x, axes=(0, *range(2, rank + 2), 1))
+    run(
+        "conv.cpu", seed, graph, ops.conv(x, weights, window=window, groups=groups, fill=pick(0, 3))
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_winograd(seed):
+    rng, pick = picker(seed)
+    graph, channels = cc.Graph(), pick(48, 53)
+    window = ops.Window((3, 3), (1, 1), tuple((pick(0, 1), pick(1, 2)) for _ in range(2)), (1, 1))
+    x = graph.input("x", (pick(1, 2), pick(12, 19), pick(16, 23), channels))
+    weights = random_array(rng, (3, 3, channels, pick(64, 75)))
+    run("conv.cpu.winograd", seed, graph, ops.conv(x, weights, window=window))
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_depthwise(seed):
+    rng, pick = picker(seed)
+    (left, right), graph, channels = pick(*TYPES), cc.Graph(), pick(2, 16, 37)
+    window, fill = random_window(pick, 2), pick(0, 5) * ("int" in left)
+    x = graph.input("x", (pick(1, 2), 9, pick(9, 41), channels), left)
+    weights = random_array(rng, (*window.size, 1, channels), right)
+    run(
+        "conv.cpu.depthwise",
+        seed,
+        graph,
+        ops.conv(x, weights, window=window, groups=channels, fill=fill),
+    )
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_attention(seed):
+    _, pick = picker(seed)
+    graph, queries, keys, depth = cc.Graph(), pick(5, 16, 70), pick(1, 13, 32), pick(3, 32)
+    shapes = [(2, 3, queries, depth), (2, pick(1, 3), keys, depth), (2, 1, keys, pick(7, 32))]
+    shapes += pick([], [(keys,)], [(2, 1, queries, keys)], [(queries, 1)])
+    operands = [graph.input(f"x{n}", shape) for n, shape in enumerate(shapes)]
+    run("attention.cpu", seed, graph, ops.attention(*operands, scale=0.3))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rows(seed):
+    _, pick = picker(seed)
+    graph = cc.Graph()
+    x = graph.input("x", (3, 5, pick(8, 129, 700)))
+    if seed % 2:
+        run("softmax.cpu", seed, graph, ops.softmax(x, axis=2, log=pick(False, True)))
+    else:
+        run("normalize.cpu", seed, graph, ops.normalize(x, axes=pick([2], [1, 2]), epsilon=1e-5))

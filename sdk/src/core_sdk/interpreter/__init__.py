@@ -6,7 +6,7 @@ A `Fault` names the line of the schedule that went out of bounds, raced with ano
 used memory that nothing had written, or left part of its result unwritten.
 """
 
-from .launches import run, run_kernels, run_selection
+from .launches import run, run_groups, run_kernels, run_selection
 from .memory import Fault
 
-__all__ = ["Fault", "run", "run_kernels", "run_selection"]
+__all__ = ["Fault", "run", "run_groups", "run_kernels", "run_selection"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -24,18 +24,25 @@ def run(lowering: cc.Lowering, inputs: Mapping[str, Array]) -> list[Array]:
     """The model's outputs, as its kernels compute them."""
     graph = lowering.graph
     arrays = {value: np.asarray(inputs[name]) for name, value in graph.inputs.items()}
-
-    def array(value: cc.Value) -> Array:
-        if value in arrays:
-            return arrays[value]
-        return value.array() if value.size else np.empty(value.shape, value.dtype.numpy)
-
-    for group, selection in lowering.scheduled:
-        arrays[group.root] = run_selection(selection, [array(x) for x in group.inputs])
+    run_groups(lowering.scheduled, arrays)
     for holds, message in graph.checks:
-        if not array(holds).all():
+        if not arrays[holds].all():
             raise cc.InputError(message)
-    return [array(value) for value in graph.outputs.values()]
+    return [_array(value, arrays) for value in graph.outputs.values()]
+
+
+def run_groups(
+    scheduled: Iterable[tuple[cc.Group, cc.Selection]], arrays: dict[cc.Value, Array]
+) -> None:
+    """Adds each group's result to `arrays`, which must hold the model's inputs."""
+    for group, selection in scheduled:
+        arrays[group.root] = run_selection(selection, [_array(x, arrays) for x in group.inputs])
+
+
+def _array(value: cc.Value, arrays: Mapping[cc.Value, Array]) -> Array:
+    if value in arrays:
+        return arrays[value]
+    return value.array() if value.size else np.empty(value.shape, value.dtype.numpy)
 
 
 def run_selection(selection: cc.Selection, inputs: Sequence[Array]) -> Array:

@@ -1,0 +1,40 @@
+"""The `sdk` command.
+
+A command is a function whose parameters use the types in `options`. Its module imports nothing
+heavy at the top, so that `sdk targets` answers at once.
+"""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+import core_compiler as cc
+
+from . import demo, diagnose, models, plugins
+
+app = typer.Typer(
+    help="Compile, run and inspect models, and make and test targets.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_PANELS = {
+    "Getting started": (demo.demo, plugins.targets, plugins.doctor),
+    "Models": (models.compile, models.run, models.bench, diagnose.explain, diagnose.verify),
+    "Writing a target": (plugins.new_target, plugins.test),
+}
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Exits with 0, with 1 for a failure, or with 2 for bad usage."""
+    try:
+        app(args, prog_name="sdk")
+    except cc.Error as error:
+        sys.exit(f"error: {error}")
+    except MemoryError:
+        sys.exit("error: there is not enough memory; use smaller inputs or a narrower precision")

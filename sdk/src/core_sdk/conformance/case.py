@@ -1,0 +1,117 @@
+"""A case: a small graph with seeded data, and the result that its definitions give."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+import core_compiler as cc
+from core_compiler import Array, DType, Shape
+
+_TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-4, "float64": 1e-9}
+
+
+class Draw:
+    """Makes a case's operands. Floats are uniform in ±1, and integers over their whole type."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self.rng = rng
+        self.graph = cc.Graph()
+        self.inputs: dict[str, Array] = {}
+
+    def array(self, shape: Shape, dtype: str, within: tuple[float, float] | None = None) -> Array:
+        kind = DType(dtype)
+        if kind.is_float:
+            low, high = within or (-1, 1)
+            return self.rng.uniform(low, high, shape).astype(kind.numpy)
+        low, high = within or kind.limits
+        low, high = int(max(low, kind.limits[0])), int(min(high, kind.limits[1]))
+        return np.asarray(self.rng.integers(low, high, shape, kind.numpy, endpoint=True))
+
+    def given(self, array: Array) -> cc.Value:
+        """An input with these elements."""
+        name = f"x{len(self.inputs)}"
+        self.inputs[name] = array
+        return self.graph.input(name, array.shape, array.dtype.name)
+
+    def input(
+        self, shape: Shape, dtype: str = "float32", within: tuple[float, float] | None = None
+    ) -> cc.Value:
+        return self.given(self.array(shape, dtype, within))
+
+    def constant(
+        self, shape: Shape, dtype: str = "float32", within: tuple[float, float] | None = None
+    ) -> cc.Value:
+        return cc.constant(self.array(shape, dtype, within))
+
+    def weights(self, shape: Shape, dtype: str = "float32") -> cc.Value:
+        """A constant [..., outputs], scaled so that a layer keeps the size of its input."""
+        bound = math.sqrt(3 / math.prod(shape[:-1]))
+        return self.constant(shape, dtype, (-bound, bound))
+
+
+@dataclass(frozen=True)
+class Case:
+    """`build(draw)` gives the value to check.
+
+    A `thorough` case is left out of the default run. An `exhaustive` one runs under every
+    configuration of every schedule that accepts it, where others run under a sample.
+    """
+
+    name: str
+    build: Callable[[Draw], cc.Value]
+    thorough: bool = False
+    exhaustive: bool = False
+
+
+class Sample:
+    """A case, with the data for one seed."""
+
+    def __init__(self, case: Case, seed: int) -> None:
+        draw = Draw(np.random.default_rng([seed, zlib.crc32(case.name.encode())]))
+        draw.graph.output("y", case.build(draw))
+        self.case, self.graph, self.inputs = case, draw.graph, draw.inputs
+        self.dtypes = {value.dtype for value in self.graph.values()}
+
+    @cached_property
+    def expected(self) -> Array:
+        return self.graph.evaluate(self.inputs, wide=True)[0]
+
+    def mismatch(self, found: Array) -> str | None:
+        return mismatch(found, self.expected, self.graph.outputs["y"].dtype, tolerance(self.dtypes))
+
+
+def tolerance(dtypes: set[DType]) -> float:
+    """The relative error allowed where these types take part."""
+    return max((_TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
+
+
+def wrong_elements(found: Array, expected: Array, dtype: DType, allowed: float) -> Array:
+    """Floats may be off by `allowed` of their own size plus a typical element's. NaN is exact."""
+    if not dtype.is_float:
+        bits = f"u{dtype.size}"
+        return np.asarray(found.view(bits) != expected.astype(dtype.numpy).view(bits))
+    with np.errstate(all="ignore"):
+        right = expected.astype(dtype.numpy).astype(np.float64)
+        sizes = np.abs(right[np.isfinite(right) & (right != 0)])
+        typical = float(np.median(sizes)) if sizes.size else 0.0
+        return ~np.isclose(found.astype(np.float64), right, allowed, allowed * typical, True)
+
+
+def mismatch(found: Array, expected: Array, dtype: DType, allowed: float) -> str | None:
+    """How `found` differs from what it should be, if it does."""
+    if (found.shape, found.dtype) != (expected.shape, dtype.numpy):
+        return f"the result is {found.dtype}{list(found.shape)}, not {dtype}{list(expected.shape)}"
+    wrong = wrong_elements(found, expected, dtype, allowed)
+    if not wrong.any():
+        return None
+    first, last = (tuple(map(int, index)) for index in np.argwhere(wrong)[[0, -1]])
+    return (
+        f"{wrong.sum()} of {wrong.size} elements are wrong, from {list(first)} to {list(last)}; "
+        f"the first is {found[first]} and should be {expected[first]}"
+    )

@@ -1,0 +1,216 @@
+"""Runs the checks and the cases: first in the interpreter, then on the device between guards."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+import core_compiler as cc
+from core_compiler import Array
+
+from .. import interpreter
+from ..probe import Probe
+from . import trials
+from .case import Case, Sample
+from .catalogue import CASES
+from .contract import CHECKS, Subject
+from .outcome import Failure, Outcome
+from .trials import Batch, Trial
+
+
+def run(
+    target: cc.TargetLike,
+    *,
+    thorough: bool = False,
+    only: Sequence[str] = (),
+    schedule: str | None = None,
+    config: cc.Config | None = None,
+    seed: int = 0,
+    remote: str | None = None,
+    device: bool = True,
+    extra: Iterable[Case] = (),
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Outcome:
+    """Tests a target.
+
+    `only` holds glob patterns for the names of checks and cases. `schedule` runs just that
+    schedule, under `config` or else every configuration. Without a `device`, kernels are
+    interpreted and compiled but not run. `extra` cases reach a plugin's special schedules.
+    """
+    target = cc.Target.parse(target)
+    suite = _Suite(target, target.registry.device(target, remote) if device else None, remote, seed)
+    cases = [*CASES, *extra]
+    names = [*CHECKS, *(case.name for case in cases)]
+    for pattern in only:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise cc.InputError(f"no case matches {pattern!r}. {cc.suggest(pattern, names)}")
+    wanted = {name for name in names if any(fnmatchcase(name, x) for x in only or ["*"])}
+    if schedule is None:
+        suite.run_checks([name for name in CHECKS if name in wanted])
+
+    chosen = (
+        c for c in cases if c.name in wanted and (thorough or not c.thorough or c.name in only)
+    )
+    natural = list(suite.prepare(chosen))
+    if schedule is None:
+        planned = [*natural, *trials.sampled(natural, seed, thorough=thorough)]
+    elif not (planned := [x for t in natural for x in trials.forced(t, schedule, config)]):
+        raise cc.InputError(f"none of these cases can run as {schedule}({config or ''})")
+    done = 0
+    for batch in trials.batches(planned):
+        progress(done, len(planned))
+        suite.run_batch(batch)
+        done += len(batch.trials)
+    if not only and schedule is None:
+        offered = {x.name for _, x in target.registry.collect("strategies") if x.key in target.keys}
+        suite.outcome.unreached = sorted(offered - suite.outcome.schedules.keys())
+    return suite.outcome
+
+
+def check(target: cc.TargetLike, **options: object) -> Outcome:
+    """`run`, for a test: any failure is an `AssertionError`."""
+    __tracebackhide__ = True
+    outcome = run(target, **options)  # type: ignore[arg-type]
+    if not outcome.ok:
+        raise AssertionError(str(outcome))
+    return outcome
+
+
+@dataclass
+class _Entry:
+    """One trial's part of a program."""
+
+    trial: Trial
+    result: cc.Value
+    values: set[cc.Value]
+    scheduled: list[tuple[cc.Group, cc.Selection]]
+
+
+class _Suite:
+    def __init__(
+        self, target: cc.Target, device: cc.Device | None, remote: str | None, seed: int
+    ) -> None:
+        self.target, self.device, self.remote, self.seed = target, device, remote, seed
+        self.outcome = Outcome(str(target))
+        if device:
+            self.outcome.device, self.outcome.emulated = device.description, device.emulated
+
+    def record(
+        self,
+        name: str,
+        problem: str | None,
+        choice: cc.Choice | None = None,
+        selections: Iterable[cc.Selection] = (),
+    ) -> None:
+        kernels = []
+        for selection in selections:
+            self.outcome.schedules[selection.candidate.name] += 1
+            config = ", ".join(f"{key}={value!r}" for key, value in selection.config.items())
+            kernels.append(f"{selection.workload} by {selection.candidate.name}({config})")
+        if problem is None:
+            self.outcome.passed[name.partition(".")[0]] += 1
+            return
+        words = ["sdk", "test", str(self.target), "--case", name]
+        if choice:
+            words += ["--schedule", choice.name, "--config", json.dumps(dict(choice.config))]
+        words += ["--seed", str(self.seed)] * bool(self.seed)
+        words += ["--remote", self.remote] if self.remote else ["--no-device"] * (not self.device)
+        self.outcome.failures.append(Failure(name, problem, tuple(kernels), shlex.join(words)))
+
+    def run_checks(self, names: Iterable[str]) -> None:
+        subject = Subject(self.target, self.remote)
+        for name in names:
+            if self.device or name.startswith("descriptor."):
+                try:
+                    self.record(name, CHECKS[name](subject))
+                except Exception as error:
+                    self.record(name, _told(error))
+
+    def prepare(self, cases: Iterable[Case]) -> Iterator[Trial]:
+        for case in cases:
+            sample = Sample(case, self.seed)
+            if sample.dtypes & self.target.machine.missing_dtypes:
+                self.outcome.inapplicable.append(case.name)
+                continue
+            try:
+                yield trials.natural(sample, self.target)
+            except Exception as error:
+                self.record(case.name, _told(error))
+
+    def run_batch(self, batch: Batch) -> None:
+        """A program that cannot be built or run is halved, until the trial at fault stands alone."""
+        try:
+            verdicts = self._judge(batch)
+        except Exception as error:
+            if len(batch.trials) > 1:
+                half = len(batch.trials) // 2
+                self.run_batch(Batch(batch.trials[:half], batch.choices))
+                self.run_batch(Batch(batch.trials[half:], batch.choices))
+            else:
+                (trial,) = batch.trials
+                lines = [*map(str, trial.workloads), _told(error)]
+                self.record(trial.sample.case.name, "\n".join(lines), trial.choice)
+            return
+        for entry, problem in verdicts:
+            selections = (selection for _, selection in entry.scheduled)
+            self.record(entry.trial.sample.case.name, problem, entry.trial.choice, selections)
+
+    def _judge(self, batch: Batch) -> list[tuple[_Entry, str | None]]:
+        graph = cc.Graph()
+        inputs: dict[str, Array] = {}
+        for number, trial in enumerate(batch.trials):
+            sample = trial.sample
+            graph.inputs |= {f"{number}.{name}": x for name, x in sample.graph.inputs.items()}
+            inputs |= {f"{number}.{name}": array for name, array in sample.inputs.items()}
+            graph.output(str(number), sample.graph.outputs["y"])
+        lowering = cc.lower(graph, self.target, choose=lambda w: batch.choices.get(w.key))
+
+        arrays = {value: inputs[name] for name, value in lowering.graph.inputs.items()}
+        verdicts = [(x, _interpret(x, arrays)) for x in _entries(batch, lowering)]
+        if faulty := [(entry, problem) for entry, problem in verdicts if problem]:
+            # Their kernels could bring the process down, so the rest go to the device without them.
+            sound = [entry.trial for entry, problem in verdicts if not problem]
+            return [*faulty, *(self._judge(Batch(sound, batch.choices)) if sound else ())]
+        probe = Probe(lowering)
+        if not self.device:
+            return verdicts
+        probe.run(self.device, inputs)
+        overruns = dict(probe.overruns())
+        return [(x, _inspect(x, probe, overruns)) for x in _entries(batch, lowering)]
+
+
+def _entries(batch: Batch, lowering: cc.Lowering) -> Iterator[_Entry]:
+    for trial, result in zip(batch.trials, lowering.graph.outputs.values(), strict=True):
+        values = set(cc.topological([result]))
+        scheduled = [(group, x) for group, x in lowering.scheduled if group.root in values]
+        yield _Entry(trial, result, values, scheduled)
+
+
+def _interpret(entry: _Entry, arrays: dict[cc.Value, Array]) -> str | None:
+    try:
+        interpreter.run_groups(entry.scheduled, arrays)
+    except interpreter.Fault as fault:
+        return str(fault)
+    problem = entry.trial.sample.mismatch(arrays[entry.result]) if entry.result.size else None
+    return problem and f"the loop IR is wrong, as interpreted: {problem}"
+
+
+def _inspect(entry: _Entry, probe: Probe, overruns: dict[cc.Group | cc.Value, str]) -> str | None:
+    own = entry.values | {group for group, _ in entry.scheduled}
+    problems = [problem for culprit, problem in overruns.items() if culprit in own]
+    if wrong := entry.trial.sample.mismatch(probe.array(entry.result)):
+        missed = np.count_nonzero(probe.untouched(entry.result))
+        problems.append(wrong + f"; {missed} were never written" * bool(missed))
+    if not problems:
+        return None
+    blame = "the interpreter gets it right: suspect the code generator, an intrinsic or the device"
+    return "\n".join([*problems, blame])
+
+
+def _told(error: Exception) -> str:
+    return str(error) if isinstance(error, cc.Error) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,54 @@
+"""Kernels as C, built into one shared library."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+import core_compiler as cc
+from core_compiler import ir
+
+from ..cfamily import CDialect, print_kernels
+from .toolchain import HostOptions, features_of, shared_library, usable_cores
+
+LIBRARY = "model.so"
+
+
+class CCodegen(cc.Codegen):
+    """For a kind whose options extend `HostOptions`.
+
+    `files` are C sources and headers to build with the kernels. `flags` go to the compiler, and
+    `link` to the linker, as "-lblas" would.
+    """
+
+    def __init__(
+        self,
+        dialect: CDialect | None = None,
+        *,
+        files: Sequence[Path] = (),
+        flags: Sequence[str] = (),
+        link: Sequence[str] = (),
+    ) -> None:
+        self.dialect = dialect or CDialect()
+        self.files = (Path(__file__).with_name("runner.c"), *files)
+        self.flags = flags
+        self.link = link
+
+    def source(self, kernel: ir.Kernel, target: cc.Target) -> str:
+        return print_kernels([kernel], self.dialect)
+
+    def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
+        if not isinstance(target.options, HostOptions):
+            raise cc.PluginError(f"the options of {target.kind.name} must extend HostOptions")
+        parts = min(2 * usable_cores(), -(-len(kernels) // 4))
+        sources = {
+            f"kernels{n}.c": print_kernels(kernels[n::parts], self.dialect) for n in range(parts)
+        }
+        sources |= {path.name: path.read_text() for path in self.files}
+        features = target.machine.features
+        flags = [*self.dialect.flags, f"-march={target.options.march}", *self.flags]
+        flags += ["-mprefer-vector-width=512"] * ("avx512f" in features)
+        library = shared_library(sources, flags, [*self.link, "-lm"])
+        needs = sorted(features_of(target.options.march))
+        return cc.Artifact({LIBRARY: library}, {"system": platform.machine(), "features": needs})

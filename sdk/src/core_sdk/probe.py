@@ -1,0 +1,138 @@
+"""Runs a model on its device so that every buffer can be inspected afterwards.
+
+Only the plan changes, so this works through any code generator and device. Each buffer gets a place
+of its own in the arena, between guard bands. A first step fills the arena from the host, with the
+inputs and elsewhere poison, and a last one copies all of it back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+import core_compiler as cc
+from core_compiler import Array, ir
+
+_GUARD = 1024
+"""Bytes before and after each buffer."""
+_WORDS = 32
+"""The words that one task copies."""
+
+
+@dataclass(frozen=True)
+class _Slot:
+    start: int
+    nbytes: int
+    writer: cc.Group | None
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.nbytes)
+
+
+class Probe(cc.Codegen):
+    """`lowering`, built for inspection. After `run`, ask about any value that a group writes."""
+
+    def __init__(self, lowering: cc.Lowering) -> None:
+        self.lowering = lowering
+        self.codegen = lowering.target.registry.codegen(lowering.target)
+        self.program = replace(lowering.build(self), plan=self.plan)
+
+    def source(self, kernel: ir.Kernel, target: cc.Target) -> str:
+        return self.codegen.source(kernel, target)
+
+    def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
+        self.slots: dict[Hashable, _Slot] = {}
+        self.size = _GUARD
+        steps = []
+        for step, (group, names) in zip(plan.steps, self._launches(), strict=True):
+            args = (self._place(*use, group) for use in zip(names, step.args, strict=True))
+            steps.append(replace(step, args=tuple(args)))
+        copy = _copier(self.size, target.machine)
+        host_in, arena, host_out = (
+            cc.Ref(space, 0, self.size) for space in ("input", "arena", "output")
+        )
+        fill, dump = (
+            cc.Step(copy.name, args, copy.tasks, copy.threads)
+            for args in ((host_in, arena), (arena, host_out))
+        )
+        image = (cc.TensorSpec("arena", (self.size // 4,), cc.DType.UINT32),)
+        self.plan = cc.Plan(image, image, plan.constants, self.size, (fill, *steps, dump))
+        return self.codegen.build([copy, *kernels], self.plan, target)
+
+    def _launches(self) -> Iterator[tuple[cc.Group, list[Hashable]]]:
+        """For each step, its group and what its arguments hold: a value, or workspace."""
+        for group, selection in self.lowering.scheduled:
+            inputs, workload = group.inputs, selection.workload
+            values = {buffer: inputs[n] for buffer, n in workload.buffers.items()}
+            values[workload.output] = group.root
+            for kernel in selection.kernels:
+                yield group, [values.get(buffer) or (group, buffer) for buffer in kernel.params]
+
+    def _place(self, name: Hashable, ref: cc.Ref, group: cc.Group) -> cc.Ref:
+        if ref.space == "constant":
+            return ref
+        if name not in self.slots:
+            self.slots[name] = _Slot(self.size, ref.nbytes, None if ref.space == "input" else group)
+            self.size += -(-ref.nbytes // 128) * 128 + 2 * _GUARD
+        return cc.Ref("arena", self.slots[name].start, ref.nbytes)
+
+    def run(self, device: cc.Device, inputs: Mapping[str, Array]) -> None:
+        # These halves make a NaN of any float type, and vary so that a copy of them shows too.
+        halves = np.random.default_rng(0).integers(0, 1 << 16, self.size // 2, np.uint16) | 0x7FF8
+        self.before = halves.view(np.uint8)
+        self.given = {value: inputs[name] for name, value in self.lowering.graph.inputs.items()}
+        for value, array in self.given.items():
+            if value in self.slots:
+                self.before[self.slots[value].span] = np.ravel(array).view(np.uint8)
+        (image,) = device.load(self.program).run([self.before.view(np.uint32).copy()])
+        self.after = np.asarray(image).view(np.uint8)
+
+    def array(self, value: cc.Value) -> Array:
+        """The value, as the device has it."""
+        if value in self.given:
+            return self.given[value]
+        if value in self.slots:
+            return _typed(self.after[self.slots[value].span], value)
+        return value.array() if value.size else np.empty(value.shape, value.dtype.numpy)
+
+    def untouched(self, value: cc.Value) -> Array:
+        """Which elements of a group's result still hold poison."""
+        span = self.slots[value].span
+        same = self.after[span] == self.before[span]
+        return np.asarray(same.reshape(*value.shape, value.dtype.size).all(axis=-1))
+
+    def overruns(self) -> Iterator[tuple[cc.Group | cc.Value, str]]:
+        """Each group beside whose buffers a guard has changed, and each input that was written."""
+        for name, slot in self.slots.items():
+            first, stop = slot.start - _GUARD, slot.span.stop + _GUARD
+            changed = np.flatnonzero(self.after[first:stop] != self.before[first:stop]) - _GUARD
+            if slot.writer is None:
+                if changed.size and isinstance(name, cc.Value):
+                    yield name, "an input, or the memory beside it, was overwritten"
+            elif (stray := changed[(changed < 0) | (changed >= slot.nbytes)]).size:
+                what = "result" if isinstance(name, cc.Value) else "workspace"
+                reach = f"bytes {stray[0]} to {stray[-1]}"
+                yield (
+                    slot.writer,
+                    f"overrun: it wrote {reach} of its {what}, which has {slot.nbytes}",
+                )
+
+
+def _typed(data: Array, value: cc.Value) -> Array:
+    return data.view(value.dtype.numpy).reshape(value.shape)
+
+
+def _copier(nbytes: int, machine: cc.Machine) -> ir.Kernel:
+    shape = (nbytes // 4 // _WORDS, _WORDS)
+    source = ir.Buffer("source", shape, "uint32", "input")
+    out = ir.Buffer("out", shape, "uint32", "global")
+    k = ir.Builder()
+    for (row,) in k.parallel(shape[0]):
+        for word in k.range(_WORDS):
+            k.store(out, (row, word), source[row, word])
+    (kernel,) = k.finish()
+    kernel.name = "k_probe_copy"
+    return ir.bind(kernel, machine)

@@ -1,0 +1,1 @@
+"""The {{ cookiecutter.name }} back end of core-compiler."""

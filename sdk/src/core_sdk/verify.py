@@ -1,0 +1,182 @@
+"""Compares a compiled model with an independent reference, and finds where they part."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+import core_compiler as cc
+from core_compiler import Array
+
+from .probe import Probe
+from .samples import seeded_inputs
+
+Reference: TypeAlias = Literal["onnxruntime", "onnx", "definitions"]
+
+_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2}
+_FLOAT32 = 1e-4
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first kernel whose result is not what its definition makes of the inputs that it got."""
+
+    number: int
+    kernel: cc.GroupReport
+    problem: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`errors` holds `relative_error` for each output. A failure has a `cause`."""
+
+    target: str
+    device: str
+    emulated: bool
+    reference: Reference
+    tolerance: float
+    errors: dict[str, float]
+    cause: str | None = None
+    divergence: Divergence | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.cause is None
+
+
+def relative_error(found: Array, expected: Array) -> float:
+    """‖found - expected‖ / ‖expected‖. It is infinite unless shapes, NaNs and infinities agree."""
+    if np.shape(found) != np.shape(expected):
+        return np.inf
+    with np.errstate(all="ignore"):
+        found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+        finite = np.isfinite(found) & np.isfinite(expected)
+        if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
+            return np.inf
+        gap = np.linalg.norm(found[finite] - expected[finite])
+        return float(gap and gap / np.linalg.norm(expected[finite]))
+
+
+def best_reference(model: object) -> Reference:
+    """ONNX Runtime if it is installed, since the `onnx` package's own evaluator is slow."""
+    is_onnx = (
+        str(model).lower().endswith(".onnx") if _is_path(model) else hasattr(model, "opset_import")
+    )
+    if not is_onnx:
+        return "definitions"
+    return "onnxruntime" if importlib.util.find_spec("onnxruntime") else "onnx"
+
+
+def _is_path(model: object) -> bool:
+    return isinstance(model, str | os.PathLike)
+
+
+def expected_outputs(model: Any, inputs: Mapping[str, Array], reference: Reference) -> list[Array]:
+    if reference == "definitions":
+        graph = cc.read(model, shapes={name: array.shape for name, array in inputs.items()})
+        return graph.evaluate(inputs, wide=True)
+    try:
+        if reference == "onnx":
+            from onnx.reference import ReferenceEvaluator
+
+            session: Any = ReferenceEvaluator(os.fspath(model) if _is_path(model) else model)
+        else:
+            runtime = importlib.import_module("onnxruntime")
+            options = runtime.SessionOptions()
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.log_severity_level = 4
+            source = os.fspath(model) if _is_path(model) else model.SerializeToString()
+            session = runtime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        return list(session.run(None, dict(inputs)))
+    except Exception as error:  # neither has one type for its errors
+        raise cc.ModelError(
+            f"the reference {reference} cannot run this model ({error}); try another --reference"
+        ) from None
+
+
+def verify(
+    model: object,
+    target: cc.TargetLike,
+    *,
+    inputs: Callable[[Sequence[cc.TensorSpec]], Mapping[str, Array]] = seeded_inputs,
+    reference: Reference | None = None,
+    tolerance: float | None = None,
+    remote: str | None = None,
+    **options: Any,
+) -> Verdict:
+    """`inputs` makes the model's inputs, and `options` are those of `cc.lower`."""
+    lowering = cc.lower(model, target, **options)
+    module = cc.Module(lowering.build(), lowering.target, remote)
+    arrays = inputs(module.inputs)
+    outputs = module.run(arrays)
+    reference = reference or best_reference(model)
+    expected = expected_outputs(model, arrays, reference)
+    if tolerance is None:
+        tolerance = _tolerance(lowering.graph.values())
+
+    def agree(found: Sequence[Array]) -> bool:
+        return all(error <= tolerance for error in map(relative_error, found, expected))
+
+    cause = divergence = None
+    if not agree(outputs):
+        probe = Probe(lowering)
+        probe.run(module.device, arrays)
+        if divergence := _first_divergence(probe):
+            cause = f"kernel {divergence.number} is the first to diverge: {divergence.problem}"
+        elif agree([probe.array(value) for value in lowering.graph.outputs.values()]):
+            cause = (
+                "it is right when no buffers share memory: suspect the device's handling of them"
+            )
+        elif agree(lowering.graph.evaluate(arrays, wide=True)):
+            cause = "every kernel is right: rounding adds up, so the model is ill-conditioned"
+        elif agree(expected_outputs(model, arrays, "definitions")):
+            cause = "every kernel is right: a graph pass, or the precision, changed the result"
+        else:
+            cause = (
+                "every kernel is right: the front end and the reference read the model differently, "
+                "or it is too sensitive to rounding for this tolerance"
+            )
+    errors = {
+        spec.name: relative_error(*pair)
+        for spec, *pair in zip(module.outputs, outputs, expected, strict=True)
+    }
+    device = module.device
+    return Verdict(
+        str(module.target),
+        device.description,
+        device.emulated,
+        reference,
+        tolerance,
+        errors,
+        cause,
+        divergence,
+    )
+
+
+def _tolerance(values: Sequence[cc.Value]) -> float:
+    return max((_TOLERANCES.get(value.dtype, _FLOAT32) for value in values), default=_FLOAT32)
+
+
+def _first_divergence(probe: Probe) -> Divergence | None:
+    overruns = dict(probe.overruns())
+    for number, (group, _) in enumerate(probe.lowering.scheduled):
+        known = {x: probe.array(x) for x in group.inputs if not x.is_constant}
+        (right,) = cc.evaluate([group.root], known, wide=True)
+        error = relative_error(probe.array(group.root), right)
+        # A requantised result is off by one wherever rounding is a close call.
+        allowed = (
+            1e-2 if group.root.dtype.size == 1 else _tolerance([*group.inputs, *group.members])
+        )
+        if group in overruns or error > allowed:
+            missed = np.count_nonzero(probe.untouched(group.root))
+            problem = (
+                f"{missed} elements were never written" if error == np.inf and missed else None
+            )
+            problem = overruns.get(group) or problem or f"its relative error is {error:.2g}"
+            return Divergence(number, probe.program.report.groups[number], problem)
+    return None

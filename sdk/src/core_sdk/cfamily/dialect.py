@@ -45,8 +45,8 @@ class Dialect(ABC):
     """The widest vector that has arithmetic."""
     access_bytes = 0
     """Where `max_lanes` is 1, the widest load or store. It is used where alignment is proved."""
-    vector_math = False
-    """Whether `function` takes vectors."""
+    vector_functions = frozenset({"fma"})
+    """Those for which `function` takes vectors. The rest are called for each lane."""
     long_suffix = "LL"
     barrier = ""
     unroll = "#pragma unroll"

@@ -57,6 +57,9 @@ class Expressions:
         self.variables: dict[Expr, Value] = {}
         self._uses = Counter(arg for x in kernel.exprs for arg in x.args)
         self._uses.update(x for stmt in ir.statements(kernel.body) for x in stmt.exprs)
+        # One impure expression may be computed in many statements, each of which uses its operands.
+        operands = (arg for x in kernel.exprs if not x.pure for arg in x.args)
+        self._uses.update(arg for arg in operands if arg.pure and arg.dtype is not DType.INDEX)
         self._taken = {"task", "thread", "args"}
         self._vectors: set[tuple[DType, int]] = set()
         self._temporaries = 0
@@ -291,7 +294,7 @@ class Expressions:
 
     def _function(self, name: str, args: Sequence[Piece]) -> Piece:
         a = args[0]
-        if a.lanes > 1 and name != "fma" and not self.dialect.vector_math:
+        if a.lanes > 1 and name not in self.dialect.vector_functions:
             columns = [self.scatter([arg]) for arg in args]
             return self.gather([self._function(name, row) for row in zip(*columns, strict=True)])
         if a.lanes > 1:

@@ -1,6 +1,43 @@
 """Portable schedules for grid machines."""
 
+from collections.abc import Callable
+
 import core_compiler as cc
 
-STRATEGIES: list[cc.Strategy] = []
+from ..winograd import refusal as winograd_refusal
+from . import attention, contraction, elementwise, rows, windows, winograd
+
+
+def _offer(
+    op: str,
+    schedule: cc.Schedule,
+    check: Callable[[cc.Workload], str | None] = lambda _: None,
+    priority: int = 0,
+) -> cc.Strategy:
+    def on_a_gpu(w: cc.Workload) -> str | None:
+        machine = w.target.machine
+        return "the device is a CPU" if "cpu" in machine.features else check(w)
+
+    return cc.Strategy(op, "gpu", schedule, priority, on_a_gpu)
+
+
+def _winograd_refusal(w: cc.Workload) -> str | None:
+    return winograd_refusal(w) or (
+        None if winograd.wins(w) else "a direct product should be faster"
+    )
+
+
+STRATEGIES = [
+    _offer("matmul", contraction.matmul),
+    _offer("conv", contraction.conv),
+    _offer("conv", winograd.conv, _winograd_refusal, priority=1),
+    _offer("conv", windows.depthwise, windows.refusal, priority=2),
+    _offer("pool", windows.pool, windows.refusal),
+    _offer("attention", attention.attention, attention.refusal),
+    _offer("reduce", rows.reduce, rows.refusal),
+    _offer("softmax", rows.softmax, rows.refusal),
+    _offer("normalize", rows.normalize, rows.refusal),
+    _offer(cc.ANY_OP, elementwise.transpose, elementwise.transpose_refusal, priority=-1),
+    _offer(cc.ANY_OP, elementwise.elementwise, elementwise.refusal, priority=-2),
+]
 PASSES: list[cc.Pass] = []

@@ -1,0 +1,88 @@
+"""Groups without a reduction: vectors along the last axis, or tiles where that would stride."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+import core_compiler as cc
+from core_compiler import ir
+
+from .launches import block_sizes, fills, spread, widest
+from .tiles import ceil_div, is_contiguous
+
+
+def refusal(w: cc.Workload) -> str | None:
+    definition = w.definition
+    if not isinstance(definition, cc.Compute) or definition.reduction or definition.stages:
+        return "it is not a plain formula"
+    return None
+
+
+def _vector_index(position: ir.Expr, shape: cc.Shape, lanes: int) -> ir.Index:
+    return ir.unravel(position * lanes + ir.lane(lanes), shape)
+
+
+def _space(w: cc.Workload) -> Iterator[cc.Config]:
+    machine, size = w.target.machine, w.definition.size
+    most, choices = widest(size, w.dtype), [1]
+    for lanes in (2, 4, 8):
+        position = ir.Var.counter("position", size // lanes)
+        if lanes <= most and is_contiguous(w.definition[_vector_index(position, w.shape, lanes)]):
+            choices.insert(0 if fills(machine, 4 * size // lanes) else len(choices), lanes)
+    return ({"lanes": lanes, "threads": n} for n, lanes in product(block_sizes(machine), choices))
+
+
+@cc.schedule("elementwise.gpu", _space)
+def elementwise(k: ir.Builder, w: cc.Workload, lanes: int, threads: int) -> None:
+    for (position,) in spread(k, [w.definition.size // lanes], threads):
+        index = _vector_index(position, w.shape, lanes)
+        w.store(k, index, w.definition[index])
+
+
+def _split(w: cc.Workload) -> int | None:
+    """A place in the shape such that reads are contiguous in the axes before it, not those after."""
+
+    def reads_along(split: int) -> bool:
+        before, after = w.shape[:split], w.shape[split:]
+        along = ir.Var.counter("along", before[-1] - 1) + ir.lane(2)
+        return is_contiguous(w.definition[(*ir.counters(before[:-1]), along, *ir.counters(after))])
+
+    splits = [axis + 1 for axis, n in enumerate(w.shape) if n > 1]
+    if len(splits) < 2 or reads_along(splits[-1]):
+        return None
+    wide = (s for s in splits[:-1] if min(w.shape[s - 1], math.prod(w.shape[s:])) >= 8)
+    return next(filter(reads_along, wide), None)
+
+
+def transpose_refusal(w: cc.Workload) -> str | None:
+    return refusal(w) or (
+        None if _split(w) else "its reads and writes do not run along different axes"
+    )
+
+
+def _transpose_space(w: cc.Workload) -> Iterator[cc.Config]:
+    for side, passes in ((32, 4), (32, 8), (16, 1), (16, 4), (8, 4)):
+        yield {"side": side, "passes": passes}
+
+
+@cc.schedule("transpose.gpu", _transpose_space)
+def transpose(k: ir.Builder, w: cc.Workload, side: int, passes: int) -> None:
+    """A block reads a square along one side, and writes it along the other."""
+    split = _split(w)
+    assert split is not None
+    outer, rows, inner = w.shape[: split - 1], w.shape[split - 1], w.shape[split:]
+    columns, height = math.prod(inner), side // passes
+    grid = (*outer, ceil_div(rows, side), ceil_div(columns, side))
+    for block, thread in k.grid(math.prod(grid), side * height):
+        *place, tile_row, tile_column = ir.unravel(block, grid)
+        slow, fast = ir.unravel(thread, (height, side))
+        square = k.shared((side, side + 1), w.dtype)
+        for n in range(0, side, height):
+            i, j = tile_row * side + fast, tile_column * side + slow + n
+            value = w.definition[(*place, i, *ir.unravel(j, inner))]
+            k.store(square, (fast, slow + n), ir.masked((i < rows) & (j < columns), value))
+        k.barrier()
+        for n in range(0, side, height):
+            i, j = tile_row * side + slow + n, tile_column * side + fast
+            index = (*place, i, *ir.unravel(j, inner))
+            w.store(k, index, square[slow + n, fast], (i < rows) & (j < columns))

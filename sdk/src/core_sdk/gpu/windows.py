@@ -1,0 +1,79 @@
+"""Depthwise convolution and pooling: a thread has some channels of a patch of pixels.
+
+The taps are unrolled, so that neighbouring pixels share the loads that they have in common.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+import core_compiler as cc
+from core_compiler import ir
+
+from .launches import block_sizes, fills, spread, widest
+from .tiles import ceil_div
+
+_MOST_TAPS = 64
+
+
+def refusal(w: cc.Workload) -> str | None:
+    taps = math.prod(w.attrs["window"].size)
+    if w.op == "conv" and w.inputs[1].shape[-2] * w.shape[-1] // w.attrs["groups"] > 16:
+        return "a group has enough channels to be a matrix product"
+    if w.op == "conv" and taps * w.inputs[1].shape[-2] > 4 * _MOST_TAPS:
+        return "the window is too large to unroll"
+    return "the window is too large to unroll" if w.op == "pool" and taps > _MOST_TAPS else None
+
+
+def _space(w: cc.Workload) -> Iterator[cc.Config]:
+    """The largest patches that leave enough threads come first."""
+    machine, most = w.target.machine, widest(w.shape[-1], w.inputs[0].dtype)
+    assert isinstance(w.definition, cc.Compute)
+    terms = math.prod(w.definition.extents)
+    shapes = [
+        (lanes, height, width)
+        for lanes in (8, 4, 2, 1)
+        for height, width in ((2, 2), (1, 2), (1, 1), (1, 4), (2, 4))
+        if lanes <= most
+        and width <= w.shape[-2]
+        and (height == 1 or (len(w.shape) > 3 and w.shape[-3] > 1))
+        and (height * width == 1 or height * width * terms <= 2 * _MOST_TAPS)
+    ]
+
+    def rank(shape: tuple[int, int, int]) -> tuple[bool, int]:
+        threads = w.definition.size // math.prod(shape)
+        enough = fills(machine, threads * (4 if shape[1:] == (1, 1) else 1))
+        return not enough, 0 if enough else -threads
+
+    for threads, (lanes, height, width) in product(block_sizes(machine), sorted(shapes, key=rank)):
+        yield {"lanes": lanes, "height": height, "width": width, "threads": threads}
+
+
+def _build(
+    k: ir.Builder, w: cc.Workload, lanes: int, height: int, width: int, threads: int
+) -> None:
+    definition = w.definition
+    assert isinstance(definition, cc.Compute) and definition.reduction
+    reduction = definition.reduction
+    patch = (*(1,) * len(w.shape), height, width, lanes)[-len(w.shape) :]
+    for origin in spread(
+        k, [ceil_div(n, size) for n, size in zip(w.shape, patch, strict=True)], threads
+    ):
+        channel = origin[-1] * lanes + ir.lane(lanes)
+        results = []
+        for offsets in product(*map(range, patch[:-1])):
+            pixel = [at * size + n for at, size, n in zip(origin, patch, offsets, strict=False)]
+            wanted = ir.inside(pixel, w.shape[:-1])
+            total = reduction.identity(definition.dtype)
+            for tap in product(*map(range, reduction.extents)):
+                total = reduction.combine(
+                    total, definition.term(ir.as_index((*pixel, channel, *tap)))
+                )
+            # A pixel past the edge reads only what the window's own test of the padding lets it.
+            results.append(((*pixel, channel), k.let(total), wanted))
+        for index, total, wanted in results:
+            w.store(k, index, total, wanted)
+
+
+depthwise = cc.Schedule("conv.gpu.depthwise", _build, _space)
+pool = cc.Schedule("pool.gpu", _build, _space)

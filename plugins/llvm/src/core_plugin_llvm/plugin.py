@@ -38,15 +38,21 @@ def intrinsics() -> list[cc.ir.Intrinsic]:
 def codegen(key: str) -> cc.Codegen | None:
     if key != "llvm":
         return None
-    from .codegen import LlvmCodegen
+    from .export import ExportingCodegen
 
-    return LlvmCodegen()
+    return ExportingCodegen()
 
 
 @cc.hookimpl
-def device(key: str) -> cc.Device | None:
+def device(key: str, target: cc.Target, remote: str | None) -> cc.Device | None:
     if key != "llvm":
         return None
+    from .toolchain import Toolchain
+
+    if remote or Toolchain.of(target.options).arch != Toolchain.host().arch:
+        from .remote import LlvmRemoteDevice
+
+        return LlvmRemoteDevice(target, remote)
     from .device import HostDevice
 
     return HostDevice()

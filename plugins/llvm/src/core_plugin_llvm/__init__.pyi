@@ -1,0 +1,7 @@
+from .codegen import OBJECT as OBJECT, LlvmCodegen as LlvmCodegen
+from .device import HostDevice as HostDevice
+from .emitter import Emitter as Emitter
+from .export import ExportingCodegen as ExportingCodegen
+from .options import LlvmOptions as LlvmOptions
+from .remote import LlvmRemoteDevice as LlvmRemoteDevice
+from .toolchain import Toolchain as Toolchain

@@ -1,0 +1,27 @@
+"""A whole model as one object file, with its C API."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import core_compiler as cc
+from core_compiler import ir
+from core_sdk.export import Exportable, Library, weights_header
+
+from .api import api_source, internal
+from .codegen import LlvmCodegen
+
+
+class ExportingCodegen(LlvmCodegen, Exportable):
+    """The code generator of the llvm target."""
+
+    def export(
+        self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target, name: str
+    ) -> Library:
+        toolchain, info = self.toolchain(target), self.info(kernels, target)
+        if "windows" in toolchain.triple:
+            raise cc.TargetError(f"{target} cannot be exported: the runtime needs POSIX threads")
+        source = internal(self.module(kernels, target))
+        header = weights_header(plan, source)
+        code = toolchain.compile(source + api_source(name, plan, info, header, toolchain))
+        return Library(toolchain.triple, code, header, info["threads"])

@@ -1,0 +1,14 @@
+"""Models that run without Python: an object file with a small C API, its header and its weights."""
+
+from .interface import Exportable, Library, weights_file, weights_header
+from .link import Compiler, architecture, zig
+
+__all__ = [
+    "Compiler",
+    "Exportable",
+    "Library",
+    "architecture",
+    "weights_file",
+    "weights_header",
+    "zig",
+]

@@ -1,0 +1,97 @@
+"""Compiles C and links objects for any triple: with the ziglang wheel, or the user's compiler."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import core_compiler as cc
+
+from ..tools import data_dir
+
+_ARCHITECTURES = {
+    "arm64|aarch64": "aarch64",
+    "amd64|x86_64": "x86_64",
+    "i[3-6]86|x86": "x86",
+    "(arm|thumb)(v.*[^b])?": "arm",
+}
+
+
+def architecture(name: str) -> str:
+    """One spelling for the architecture of a triple, or of what `uname -m` prints."""
+    first = name.partition("-")[0].lower()
+    return next((x for pattern, x in _ARCHITECTURES.items() if re.fullmatch(pattern, first)), first)
+
+
+def zig(*arguments: str) -> list[str]:
+    """A zig command, such as `cc`, or `clang` for its compiler with no defaults."""
+    spec = find_spec("ziglang")
+    if not spec or not spec.origin:
+        raise cc.DeviceError("linking for another machine needs the ziglang package; install it")
+    return [str(Path(spec.origin).with_name("zig")), *arguments]
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """A C compiler's command, with the flags that choose its target."""
+
+    command: tuple[str, ...]
+
+    @staticmethod
+    def given(command: str) -> Compiler:
+        """The user's own, as they would type it."""
+        try:
+            program, *flags = shlex.split(command)
+        except ValueError:
+            raise cc.InputError(f"{command!r} is not a compiler's command") from None
+        return Compiler((str(Path(program).absolute()) if os.sep in program else program, *flags))
+
+    @staticmethod
+    def bundled(triple: str, *, static: bool = False) -> Compiler | None:
+        """zig, if it has a C library for `triple`. A `static` program runs on any Linux or Android.
+
+        zig builds its libraries at first use, and again for every other set of flags.
+        """
+        arch = architecture(triple)
+        if found := re.search(r"-linux(?:-(gnu|musl|android))?(eabi(?:hf)?)?", triple):
+            libc = "musl" if static else found[1] or "gnu"
+            system = f"linux-{libc}{found[2] or ''}" if libc != "android" else None
+        else:
+            system = "macos" if re.search("-(darwin|macos)", triple) and not static else None
+        return (
+            Compiler(tuple(zig("cc", "-target", f"{arch}-{system}", "-O2", "-s")))
+            if system
+            else None
+        )
+
+    def build(self, files: Mapping[str, bytes], *flags: str, output: str = "program") -> bytes:
+        """What it makes of `files`. Headers among them are only put in reach of the others."""
+        cache = str(data_dir() / "zig")
+        environment = {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache, **os.environ}
+        inputs: Sequence[str] = [name for name in files if not name.endswith(".h")]
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            try:
+                done = subprocess.run(
+                    [*self.command, *inputs, *flags, "-o", output],
+                    cwd=folder,
+                    env=environment,
+                    capture_output=True,
+                    text=True,
+                    errors="replace",
+                )
+            except OSError as error:
+                raise cc.DeviceError(f"cannot run {self.command[0]}: {error.strerror}") from None
+            if done.returncode or not Path(folder, output).exists():
+                raise cc.DeviceError(
+                    f"{shlex.join(self.command)} could not build {output}:\n{done.stderr[-3000:].strip()}"
+                )
+            return Path(folder, output).read_bytes()

@@ -1,0 +1,133 @@
+"""A device at the other end of a transport. A back end adds only how to link its runner."""
+
+from __future__ import annotations
+
+import os
+import threading
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.resources import files
+
+import numpy as np
+
+import core_compiler as cc
+
+from ..export import architecture, weights_file, weights_header
+from .features import lacking
+from .session import Kind, Session, Upload, ask_system, words
+from .transport import Transport
+
+_ALSO_RUNS = {"x86_64": "x86", "aarch64": "arm"}
+
+
+def runner_source() -> bytes:
+    """runner.c, to be linked with a model that is exported under the name "model"."""
+    return files(__package__).joinpath("runner.c").read_bytes()
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A Linux program, and the CPU features that it uses. With no `threads`, it takes every core."""
+
+    executable: bytes
+    features: Sequence[str] = ()
+    threads: int | None = None
+
+
+class RemoteDevice(cc.Device):
+    """Runs programs for `arch`, each in a process of its own."""
+
+    unit = "s"
+    """What the runner's `core_clock` counts. It counts seconds in nanoseconds."""
+
+    def __init__(self, transport: Transport, arch: str) -> None:
+        self.transport, self.arch = transport, arch
+        system, machine = ("Linux", transport.arch) if transport.arch else ask_system(transport)
+        native = arch in (architecture(machine), _ALSO_RUNS.get(architecture(machine)))
+        if system != "Linux" or not (native or transport.settings.launcher):
+            raise cc.DeviceError(
+                f"the target is Linux on {arch}, and {transport.name} is {system} on {machine}; "
+                "compile with the -mtriple of that device, or use another"
+            )
+        self.emulated = transport.emulated or not native
+        self.description = f"{arch} {'emulated ' * self.emulated}on {transport.name}"
+
+    @abstractmethod
+    def link(self, program: cc.Program, header: bytes) -> Runner:
+        """`runner_source()` linked with the program, whose weights will begin with `header`."""
+
+    def load(self, program: cc.Program) -> cc.Executable:
+        # The host judges the checks, so to the runner they are outputs like any other.
+        return RemoteExecutable(self, replace(program, plan=replace(program.plan, checks=())))
+
+
+class RemoteExecutable(cc.Executable):
+    """Calls take turns. One that fails ends its runner, and the next starts another."""
+
+    def __init__(self, device: RemoteDevice, program: cc.Program) -> None:
+        self._device, self._program, self.unit = device, program, device.unit
+        header = weights_header(program.plan)
+        self._runner = device.link(program, header)
+        self._files = (
+            Upload([memoryview(self._runner.executable)]),
+            Upload(weights_file(program, header)),
+        )
+        self._lock = threading.Lock()
+        self._session: Session | None = self._start()
+
+    def _start(self) -> Session:
+        transport, plan = self._device.transport, self._program.plan
+        session = Session(transport, self._program, *self._files)
+        try:
+            if absent := lacking(self._device.arch, session.features, self._runner.features):
+                raise cc.DeviceError(
+                    f"the module needs CPU features that {transport.name} lacks: "
+                    f"{', '.join(absent)}; compile it with that device's -mcpu"
+                )
+            counts = len(plan.steps), len(plan.inputs), len(plan.outputs)
+            sizes = (spec.nbytes for spec in (*plan.inputs, *plan.outputs))
+            opening = words(self._runner.threads or 0, transport.settings.timeout, *counts, *sizes)
+            session.call(Kind.OPEN, [opening], [])
+        except BaseException:
+            session.channel.close()
+            raise
+        return session
+
+    def _call(
+        self, kind: Kind, inputs: Sequence[cc.Array], reply: Sequence[cc.Array], runs: int = 1
+    ) -> None:
+        request = [words(runs)] * (kind != Kind.RUN) + [_bytes(array) for array in inputs]
+        with self._lock:
+            session, self._session = self._session, None
+            if session is None or session.channel.owner != os.getpid():
+                session = self._start()
+            try:
+                session.call(kind, request, [_bytes(array) for array in reply], runs)
+            except BaseException:
+                session.channel.close()
+                raise
+            self._session = session
+
+    def run(self, inputs: Sequence[cc.Array]) -> list[cc.Array]:
+        outputs = [np.empty(spec.shape, spec.dtype.numpy) for spec in self._program.plan.outputs]
+        self._call(Kind.RUN, inputs, outputs)
+        return outputs
+
+    def time(self, inputs: Sequence[cc.Array], repeats: int) -> list[float]:
+        lengths = np.empty(repeats, "<i8")
+        self._call(Kind.TIME, inputs, [lengths], repeats)
+        return self._in_units(lengths)
+
+    def profile(self, inputs: Sequence[cc.Array], repeats: int) -> list[float]:
+        warming = int(self.unit == "s")
+        ticks = np.empty((warming + repeats, len(self._program.plan.steps) + 1), "<i8")
+        self._call(Kind.PROFILE, inputs, [ticks], len(ticks))
+        return self._in_units(np.median(np.diff(ticks[warming:], axis=1), axis=0))
+
+    def _in_units(self, ticks: cc.Array) -> list[float]:
+        return [float(x) * (1e-9 if self.unit == "s" else 1) for x in ticks]
+
+
+def _bytes(array: cc.Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

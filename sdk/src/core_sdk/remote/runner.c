@@ -1,0 +1,185 @@
+/* Runs the model that it is linked with, for a host on its standard input and output.
+ *
+ * Each message is a header and `size` bytes. Numbers are little-endian 64-bit words.
+ *
+ *   runner  HELLO    version, words of CPU features
+ *   host    OPEN     threads, seconds for a run, steps, inputs, outputs, the bytes of each
+ *   host    RUN      the inputs                 runner  DONE  the outputs
+ *   host    TIME     repeats, the inputs        runner  DONE  the length of each run
+ *   host    PROFILE  repeats, the inputs        runner  DONE  for each run, the clock at each step
+ *
+ * In place of any answer it may send FAILED with a text, or SIGNALLED with a signal and the step
+ * that was running, and then it exits. It also exits when its input ends.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <time.h>
+#include <unistd.h>
+#if defined __x86_64__ || defined __i386__
+#include <cpuid.h>
+#endif
+
+typedef uint64_t word;
+enum { VERSION = 1, ALIGNMENT = 128 };
+enum { HELLO = 1, OPEN, RUN, TIME, PROFILE, DONE, FAILED, SIGNALLED };
+struct header { word kind, size; };
+
+/* The C API of an exported model named "model". */
+const char *model_open(void **model, const void *weights, size_t size, int threads);
+const char *model_run(void *model, void *const inputs[], void *const outputs[]);
+void model_trace(void *model, void (*hook)(void *context, size_t step), void *context);
+
+/* A back end may replace these two: what is counted, and a check before the model is opened. */
+__attribute__((weak)) word core_clock(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (word)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+__attribute__((weak)) const char *core_problem(void) { return NULL; }
+
+static int channel;
+static volatile size_t current_step = -1;
+static word *volatile ticks;
+
+static void receive(int from, void *data, size_t size) {
+  while (size) {
+    ssize_t got = read(from, data, size);
+    if (got < 0 && errno == EINTR) continue;
+    if (got <= 0) _exit(0);
+    data = (char *)data + got, size -= got;
+  }
+}
+
+/* One write if it can be, so that a transport makes one packet of a small message. */
+static void send_parts(word kind, struct iovec *parts, size_t count) {
+  struct header header = {kind, 0};
+  for (size_t n = 1; n < count; n++) header.size += parts[n].iov_len;
+  parts[0] = (struct iovec){&header, sizeof header};
+  while (count) {
+    ssize_t put = writev(channel, parts, count < 1024 ? count : 1024);
+    if (put < 0 && errno == EINTR) continue;
+    if (put < 0) _exit(0);
+    for (; count && (size_t)put >= parts->iov_len; count--) put -= parts++->iov_len;
+    if (count) parts->iov_base = (char *)parts->iov_base + put, parts->iov_len -= put;
+  }
+}
+
+static void send_bytes(word kind, const void *data, size_t size) {
+  send_parts(kind, (struct iovec[]){{0}, {(void *)data, size}}, 2);
+}
+
+static void check(const char *problem) {
+  if (!problem) return;
+  send_bytes(FAILED, problem, strlen(problem));
+  _exit(1);
+}
+
+static void *allocate(word size) {
+  void *memory = NULL;
+  if (size >= SIZE_MAX || posix_memalign(&memory, ALIGNMENT, size + 1)) check("it is out of memory");
+  return memory;
+}
+
+static void on_signal(int number) {
+  static int reported;
+  while (__atomic_exchange_n(&reported, 1, __ATOMIC_SEQ_CST)) pause();
+  send_bytes(SIGNALLED, (word[]){number, current_step}, 2 * sizeof(word));
+  _exit(1);
+}
+
+static void catch_signals(void) {
+  static char stack[1 << 16];
+  static const int numbers[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGABRT, SIGALRM};
+  struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_ONSTACK};
+  sigfillset(&action.sa_mask);
+  sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);
+  for (size_t n = 0; n < sizeof numbers / sizeof *numbers; n++) sigaction(numbers[n], &action, NULL);
+}
+
+static void on_step(void *context, size_t step) {
+  current_step = step;
+  if (ticks) ticks[step] = core_clock();
+}
+
+static void say_hello(void) {
+  word hello[7] = {VERSION, getauxval(AT_HWCAP), getauxval(AT_HWCAP2)};
+#if defined __x86_64__ || defined __i386__
+  unsigned a, b, c, d;
+  if (__get_cpuid(1, &a, &b, &c, &d)) hello[1] = c;
+  hello[2] = 0;
+  if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) hello[2] = b, hello[3] = c, hello[4] = d;
+  if (__get_cpuid_count(7, 1, &a, &b, &c, &d)) hello[5] = a;
+  if (__get_cpuid(0x80000001, &a, &b, &c, &d)) hello[6] = c;
+#endif
+  send_bytes(HELLO, hello, sizeof hello);
+}
+
+static void *open_model(const char *path, int threads) {
+  struct stat status;
+  cpu_set_t cpus;
+  void *model;
+  int file = open(path, O_RDONLY);
+  if (file < 0 || fstat(file, &status)) check("it cannot read the weights");
+  void *weights = allocate(status.st_size);
+  receive(file, weights, status.st_size);
+  close(file);
+  if (!threads) threads = sched_getaffinity(0, sizeof cpus, &cpus) ? 1 : CPU_COUNT(&cpus);
+  check(core_problem());
+  check(model_open(&model, weights, status.st_size, threads));
+  model_trace(model, on_step, NULL);
+  return model;
+}
+
+int main(int argc, char **argv) {
+  /* Whatever a library prints goes to standard error, and not among the messages. */
+  channel = dup(1);
+  dup2(2, 1);
+  catch_signals();
+  say_hello();
+
+  struct header header;
+  receive(0, &header, sizeof header);
+  if (argc != 2 || header.kind != OPEN) check("it was not told what to open");
+  struct { word threads, seconds, steps, inputs, outputs, sizes[]; } *plan = allocate(header.size);
+  receive(0, plan, header.size);
+  void **buffers = allocate((plan->inputs + plan->outputs) * sizeof *buffers);
+  struct iovec *parts = allocate((1 + plan->outputs) * sizeof *parts);
+  for (size_t n = 0; n < plan->inputs + plan->outputs; n++) buffers[n] = allocate(plan->sizes[n]);
+  void **outputs = buffers + plan->inputs;
+  void *model = open_model(argv[1], plan->threads);
+  send_bytes(DONE, NULL, 0);
+
+  for (;;) {
+    word repeats = 1;
+    receive(0, &header, sizeof header);
+    if (header.kind < RUN || header.kind > PROFILE) check("it got a message that it does not know");
+    if (header.kind != RUN) receive(0, &repeats, sizeof repeats);
+    for (size_t n = 0; n < plan->inputs; n++) receive(0, buffers[n], plan->sizes[n]);
+
+    word each = header.kind == PROFILE ? plan->steps + 1 : 1;
+    word *times = allocate(repeats * each * sizeof *times);
+    for (word n = 0; n < repeats; n++) {
+      ticks = header.kind == PROFILE ? times + n * each : NULL;
+      alarm(plan->seconds);
+      word start = core_clock();
+      check(model_run(model, buffers, outputs));
+      if (!ticks) times[n] = core_clock() - start;
+    }
+    alarm(0);
+
+    for (size_t n = 0; n < plan->outputs; n++)
+      parts[1 + n] = (struct iovec){outputs[n], plan->sizes[plan->inputs + n]};
+    if (header.kind == RUN) send_parts(DONE, parts, 1 + plan->outputs);
+    else send_bytes(DONE, times, repeats * each * sizeof *times);
+    free(times);
+  }
+}

@@ -38,6 +38,7 @@ class Model:
     name: str
     write: Callable = field(repr=False)
     make_inputs: Callable = field(repr=False)
+    batch: int = 1
 
     @property
     def path(self):
@@ -99,7 +100,7 @@ def pretrained(name):
     return exported(lambda hub, _: hub.AutoModelForImageClassification.from_pretrained(name))
 
 
-def seeded(architecture, make_inputs=None, **config):
+def seeded(architecture, **config):
     """A transformers architecture with random weights, and batch norms fitted to random data."""
 
     def build(hub, torch):
@@ -133,12 +134,12 @@ def ssd300(_, torch):
         )
 
     half = nn.MaxPool2d(2, ceil_mode=True)
+    early = [*convs(3, 64, 64), half, *convs(64, 128, 128), half]
+    fc6 = convs(512, 1024, padding=6, dilation=6)
+    fc7 = convs(1024, 1024, kernel_size=1, padding=0)
     stages = [
-        [*convs(3, 64, 64), half, *convs(64, 128, 128), half, *convs(128, 256, 256, 256), half]
-        + convs(256, 512, 512, 512),
-        [half, *convs(512, 512, 512, 512), nn.MaxPool2d(3, 1, 1)]
-        + convs(512, 1024, padding=6, dilation=6)
-        + convs(1024, 1024, kernel_size=1, padding=0),
+        [*early, *convs(128, 256, 256, 256), half, *convs(256, 512, 512, 512)],
+        [half, *convs(512, 512, 512, 512), nn.MaxPool2d(3, 1, 1), *fc6, *fc7],
         extra(1024, 256, stride=2),
         extra(512, 128, stride=2),
         extra(256, 128, padding=0),
@@ -196,6 +197,17 @@ def quantized(source):
     return write
 
 
+def tiny(_, torch):
+    """A model so small that only the cost of a call shows."""
+
+    class Tiny(torch.nn.Sequential):
+        def forward(self, x):
+            return (super().forward(x.flatten(1)),)
+
+    return Tiny(torch.nn.Linear(48, 16), torch.nn.ReLU(), torch.nn.Linear(16, 4))
+
+
+UNSEEN = []
 MINILM = "Xenova/all-MiniLM-L6-v2"
 BASIC = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
 
@@ -214,6 +226,7 @@ MODELS = {
         Model("minilm", fetched(MINILM, "onnx/model.onnx"), tokens()),
         Model("minilm-int8", fetched(MINILM, "onnx/model_quantized.onnx"), tokens()),
         Model("vit", pretrained("google/vit-base-patch16-224"), image()),
+        Model("tiny", exported(tiny), image(4)),
         Model("ssd300", exported(ssd300), image(300)),
         Model("resnet50-int8", quantized("resnet50"), image()),
         Model("mobilenetv2-int8", quantized("mobilenetv2"), image()),

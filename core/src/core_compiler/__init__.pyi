@@ -1,4 +1,4 @@
-from . import default_schedule as default_schedule, ir as ir, ops as ops
+from . import default_schedule as default_schedule, ir as ir, ops as ops, records as records
 from .backend import (
     Codegen as Codegen,
     Device as Device,
@@ -57,7 +57,7 @@ from .machine import Machine as Machine
 from .module import Module as Module
 from .passes import Group as Group, fuse as fuse, scalar as scalar
 from .pipeline import Chooser as Chooser, Lowering as Lowering, optimize as optimize
-from .planning import constant_offsets as constant_offsets
+from .planning import allocate_constants as allocate_constants, constant_offsets as constant_offsets
 from .program import (
     Artifact as Artifact,
     Fate as Fate,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -20,8 +20,8 @@ from .program import GroupReport, Plan, Program, Report
 from .target import Target
 from .workload import Workload
 
-Chooser: TypeAlias = Callable[[Workload], Choice | None]
-"""Names the implementation that dispatch should try first for a workload."""
+Chooser: TypeAlias = Callable[[Workload], Choice | str | None]
+"""Gives the implementation that dispatch should try first for a workload, or a note on why none."""
 
 
 def optimize(graph: Graph, target: Target, precision: Precision | None = None) -> Graph:
@@ -66,6 +66,8 @@ class Lowering:
     graph: Graph
     target: Target
     choose: Chooser | None = None
+    groups: Sequence[Group] | None = None
+    """By default, those that fusion makes."""
     scheduled: list[tuple[Group, Selection]] = field(init=False)
     """Every group, in order. Groups with equal workloads share a selection, so compile once."""
 
@@ -75,7 +77,7 @@ class Lowering:
         self._names = 0
         selections: dict[Hashable, Selection] = {}
         self.scheduled = []
-        for group in fuse(self.graph):
+        for group in self.groups or fuse(self.graph):
             if group.root.size:
                 workload = Workload(group, self.target)
                 identity = (workload.key, *(member.op for member in group.members))
@@ -94,7 +96,10 @@ class Lowering:
 
     def _select(self, workload: Workload) -> Selection:
         preferred = self.choose(workload) if self.choose else None
-        selection = dispatch(workload, preferred, self._rejected[workload.key])
+        choice = preferred if isinstance(preferred, Choice) else None
+        selection = dispatch(workload, choice, self._rejected[workload.key])
+        if isinstance(preferred, str):
+            selection.notes.append(preferred)
         for kernel in selection.kernels:
             kernel.name = (
                 f"{re.sub('[^a-z0-9]+', '_', f'k_{workload.op}'.lower())[:40]}_{self._names}"

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +45,7 @@ class Registry:
     """
 
     def __init__(self, *plugins: object, discover: bool = True) -> None:
+        self._made_from = (plugins, discover)
         self._manager = pluggy.PluginManager("core_compiler")
         self._manager.add_hookspecs(hooks)
         self._collected: dict[str, list[tuple[Plugin, Any]]] = {}
@@ -62,6 +63,13 @@ class Registry:
     @cache
     def installed() -> Registry:
         return Registry()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets a registry of the same plugins."""
+        plugins, discover = self._made_from
+        if discover and not plugins:
+            return Registry.installed, ()
+        return partial(Registry, discover=discover), plugins
 
     def _add(self, plugin: Plugin, load: Callable[[], object]) -> None:
         while plugin.name in self.plugins:

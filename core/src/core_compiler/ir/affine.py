@@ -62,7 +62,7 @@ def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
         else:
             terms[part] = terms.get(part, 0) + factor
     ordered = sorted(
-        ((a, f) for a, f in terms.items() if f), key=lambda t: (-abs(t[1]), t[0].serial)
+        ((a, f) for a, f in terms.items() if f), key=lambda t: (-abs(t[1]), t[0].lanes, t[0].serial)
     )
     if not ordered:
         return literal(offset)

@@ -64,8 +64,8 @@ class Emitter(ExpressionEmitter):
                 self.line(f"store {self.typed(value)}, ptr {self.pointers[register]}")
             case ir.Allocate(buffer):
                 self.pointers[buffer] = self.fresh("%local")
-                place = f"{self.pointers[buffer]} = getelementptr i8, ptr %scratch, {self.word} {self._scratch}"
-                self.scopes[0].lines.insert(0, place)
+                place = f"getelementptr i8, ptr %scratch, {self.word} {self._scratch}"
+                self.scopes[0].lines.insert(0, f"{self.pointers[buffer]} = {place}")
                 self._scratch += -(-buffer.nbytes // 128) * 128
             case ir.Store():
                 self._store(stmt)

@@ -310,7 +310,8 @@ class ExpressionEmitter:
 
     def scattered(self, buffer: ir.Buffer, index: Expr) -> str:
         """A vector of pointers, one for each lane of `index`."""
-        step = f"getelementptr {self.stored(buffer.dtype)}, ptr {self.pointers[buffer]}, {self.typed(index)}"
+        base = f"{self.stored(buffer.dtype)}, ptr {self.pointers[buffer]}"
+        step = f"getelementptr {base}, {self.typed(index)}"
         return f"<{index.lanes} x ptr> align {buffer.dtype.size} {self.instruction(step)}"
 
     def _load(self, x: ir.Load) -> str:
@@ -330,7 +331,8 @@ class ExpressionEmitter:
             if mask is None or x.lanes == 1:
                 name = self.instruction(f"load {loaded}, ptr {pointer}, align {align}")
             else:
-                operands = f"ptr align {align} {pointer}, {self.typed(mask, x.lanes)}, {loaded} zeroinitializer"
+                enabled = self.typed(mask, x.lanes)
+                operands = f"ptr align {align} {pointer}, {enabled}, {loaded} zeroinitializer"
                 name = self.instruction(f"call {loaded} @llvm.masked.load({operands})")
         elif base is not None and stride is not None and mask is None:
             return self.value(ir.join([buffer.flat(base + n * stride) for n in range(x.lanes)]))

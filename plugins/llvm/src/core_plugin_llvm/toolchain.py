@@ -124,7 +124,8 @@ class Toolchain:
         )
 
     def _parse(self, text: str) -> Any:
-        header = f'target triple = "{self.triple}"\ntarget datalayout = "{self.target_machine.target_data}"\n'
+        layout = self.target_machine.target_data
+        header = f'target triple = "{self.triple}"\ntarget datalayout = "{layout}"\n'
         try:
             module = llvm.parse_assembly(header + text, llvm.create_context())
             module.verify()

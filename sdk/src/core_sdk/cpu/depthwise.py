@@ -98,12 +98,8 @@ def filter_row(
 
 @cc.schedule("conv.cpu.depthwise", space)
 def depthwise(k: ir.Builder, w: cc.Workload, *, pixels: int) -> None:
-    (x, narrow), window, fill, machine = (
-        w.inputs,
-        w.attrs["window"],
-        w.attrs["fill"],
-        w.target.machine,
-    )
+    (x, narrow), window, machine = w.inputs, w.attrs["window"], w.target.machine
+    fill: int = w.attrs["fill"]
     weights = narrow
     if narrow.dtype is not w.dtype or not isinstance(narrow, ir.Buffer):
         weights = stage(k, machine, cc.Compute(narrow.shape, lambda *i: narrow[i].cast(w.dtype)))

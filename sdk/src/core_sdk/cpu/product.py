@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import product as combinations
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ir, ops
 from core_compiler.ir import Expr, Index, Tensor
 
 from ..contraction import Contraction, is_depthwise
@@ -55,10 +55,9 @@ class Problem:
             # The copy keeps the source's order of axes, unless a dot needs channels side by side.
             order = sorted(range(left.rank), key=lambda axis: -strides[axis] * (dot.group == 1))
             padded = _padded(left, pads, attrs.get("fill", 0))
-            copy = cc.ops.transpose.define(padded, axes=order)  # type: ignore[assignment]
-            assert copy is not None
-            left = cc.ops.transpose.define(
-                copy.stage, axes=[order.index(a) for a in range(left.rank)]
+            copy = _formula(ops.transpose, padded, axes=order)
+            left = _formula(
+                ops.transpose, copy.stage, axes=[order.index(a) for a in range(left.rank)]
             )
         whole = (
             Contraction.conv(left, right, **attrs)
@@ -77,8 +76,14 @@ class Problem:
         return self.contraction.depth[-1] // self.dot.group
 
 
+def _formula(op: cc.Op, *operands: Tensor, **attrs: object) -> cc.Compute:
+    definition = op.define(*operands, **attrs)
+    assert isinstance(definition, cc.Compute)
+    return definition
+
+
 def _padded(x: Tensor, pads: list[tuple[int, int]], fill: float) -> Tensor:
-    return cc.ops.pad.define(x, cc.Compute((), lambda: ir.const(fill, x.dtype)), pads=pads)
+    return _formula(ops.pad, x, cc.Compute((), lambda: ir.const(fill, x.dtype)), pads=pads)
 
 
 def _merged(c: Contraction) -> Contraction:

@@ -1,0 +1,204 @@
+"""What a worker does with one candidate: build it, check its output, and then time it."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+import core_compiler as cc
+from core_compiler import ir, records
+
+from ..conformance.case import tolerance, wrong_elements
+from ..probe import Probe
+from ..samples import seeded_inputs
+
+_COLD_BYTES = 64 << 20
+"""Weights beyond this many bytes fall out of any last-level cache."""
+_SECONDS = 0.03
+"""How long to go on repeating one measurement."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One fused group, cut out of its model so that it can travel: inputs, ops, and a target."""
+
+    values: tuple[Any, ...]
+    """In order: a `TensorSpec` for an input, an array for a constant, or (op, operands, attrs)."""
+    anchor: int
+    route: tuple[int, ...]
+    target: dict[str, Any]
+    registry: cc.Registry
+    model_bytes: int
+    """The size of the whole model's weights."""
+
+    @classmethod
+    def of(cls, group: cc.Group, target: cc.Target, model_bytes: int) -> Problem:
+        numbers = {value: n for n, value in enumerate([*group.inputs, *group.members])}
+        leaves = [
+            x.array() if x.is_constant else cc.TensorSpec(f"x{numbers[x]}", x.shape, x.dtype)
+            for x in group.inputs
+        ]
+        steps = [(x.op, [numbers[y] for y in x.inputs], dict(x.attrs)) for x in group.members]
+        route = tuple(numbers[view] for view in group.route)
+        return cls(
+            (*leaves, *steps),
+            numbers[group.anchor],
+            route,
+            target.to_dict(),
+            target.registry,
+            model_bytes,
+        )
+
+    def lower(self, choice: cc.Choice) -> cc.Lowering:
+        graph = cc.Graph()
+        values: list[cc.Value] = []
+        members = []
+        for entry in self.values:
+            if isinstance(entry, tuple):
+                op, operands, attrs = entry
+                members.append(op(*(values[n] for n in operands), **attrs))
+                members[-1].is_constant = False
+                values.append(members[-1])
+            elif isinstance(entry, cc.TensorSpec):
+                values.append(graph.input(entry.name, entry.shape, entry.dtype))
+            else:
+                values.append(cc.constant(entry))
+        graph.output("y", members[-1])
+        group = cc.Group(
+            members[-1], values[self.anchor], members, tuple(values[n] for n in self.route)
+        )
+        return cc.Lowering(
+            graph, cc.Target.parse(self.target, self.registry), lambda _: choice, [group]
+        )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """With no `status`, the candidate was illegal, and costs no trial."""
+
+    status: records.Status | None
+    message: str = ""
+    code: str = ""
+    device: str = ""
+    time: float | None = None
+    unit: str = "s"
+    program: cc.Program | None = None
+    """Once it is checked and until it is timed: the candidate, run `copies` times over."""
+    copies: int = 1
+
+
+class _Repeated(cc.Codegen):
+    """Runs the plan again and again with other copies of its weights, which are as cold as a model's."""
+
+    def __init__(self, inner: cc.Codegen, copies: int) -> None:
+        self.inner, self.copies = inner, copies
+
+    def source(self, kernel: ir.Kernel, target: cc.Target) -> str:
+        return self.inner.source(kernel, target)
+
+    def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
+        def moved(ref: cc.Ref, copy: int) -> cc.Ref:
+            return (
+                ref._replace(at=ref.at + copy * len(plan.constants))
+                if ref.space == "constant"
+                else ref
+            )
+
+        steps = (
+            replace(x, args=tuple(moved(ref, n) for ref in x.args))
+            for n in range(self.copies)
+            for x in plan.steps
+        )
+        self.plan = replace(plan, constants=plan.constants * self.copies, steps=tuple(steps))
+        return self.inner.build(kernels, self.plan, target)
+
+
+def prepare(problem: Problem, choice: cc.Choice, remote: str | None) -> Outcome:
+    """Builds a candidate, and runs it once between guard bands against the compute definition."""
+    lowering = problem.lower(choice)
+    target, code = lowering.target, records.code_digest(lowering.kernels)
+    probe = Probe(lowering)
+    (selection,) = lowering.selections
+    if (selection.candidate.name, selection.config) != choice:
+        return Outcome(None, "it is illegal on this machine")
+    device, key = target.registry.device(target, remote), records.device_key(target)
+    if fault := _fault(probe, device):
+        return Outcome("wrong", fault, code, key)
+    weights = sum(probe.program.plan.constants)
+    wanted = min(problem.model_bytes, _COLD_BYTES) // weights if weights > _COLD_BYTES >> 10 else 0
+    repeated = _Repeated(
+        target.registry.codegen(target), 1 if device.emulated else min(max(wanted, 3), 64)
+    )
+    program = replace(lowering.build(repeated), plan=repeated.plan)
+    return Outcome("ok", "", code, key, program=program, copies=repeated.copies)
+
+
+def _fault(probe: Probe, device: cc.Device) -> str | None:
+    graph = probe.lowering.graph
+    inputs = seeded_inputs(
+        cc.TensorSpec(name, x.shape, x.dtype) for name, x in graph.inputs.items()
+    )
+    probe.run(device, inputs)
+    for _, overrun in probe.overruns():
+        return overrun
+    result = graph.outputs["y"]
+    found, (expected,) = probe.array(result), graph.evaluate(inputs, wide=True)
+    allowed = tolerance({value.dtype for value in graph.values()})
+    if result.dtype.is_float:
+        wrong = wrong_elements(found, expected, result.dtype, 10 * allowed)
+    else:  # a float that is rounded to an integer may fall either way, now and then
+        wrong = found != expected
+        if allowed and wrong.mean() < 0.01:
+            wrong = np.abs(found.astype(np.float64) - expected) > 1
+    return (
+        f"{wrong.sum()} of {wrong.size} elements differ from the definition"
+        if wrong.any()
+        else None
+    )
+
+
+def measure(problem: Problem, outcome: Outcome, remote: str | None) -> Outcome:
+    """Times a candidate that `prepare` has passed."""
+    assert outcome.program
+    module = _module(outcome.program, problem.registry, remote)
+    executable, inputs = module.executable, module.arguments(seeded_inputs(module.inputs))
+    start = time.perf_counter()
+    executable.time(inputs, 1)
+    repeats = (
+        1
+        if module.device.emulated
+        else min(max(int(_SECONDS / (time.perf_counter() - start)), 3), 25)
+    )
+    try:
+        taken = sum(executable.profile(inputs, repeats))
+    except cc.TargetError:
+        taken = statistics.median(executable.time(inputs, repeats))
+    return replace(outcome, time=taken / outcome.copies, unit=executable.unit, program=None)
+
+
+def race(programs: Sequence[cc.Program], registry: cc.Registry, remote: str | None) -> list[float]:
+    """The median time of each whole program, taking turns."""
+    modules = [_module(program, registry, remote) for program in programs]
+    inputs = modules[0].arguments(seeded_inputs(modules[0].inputs))
+    times: list[list[float]] = [[] for _ in modules]
+    deadline = time.perf_counter() + 2
+    while not times[0] or (time.perf_counter() < deadline and len(times[0]) < 100):
+        for module, found in zip(modules, times, strict=True):
+            found += module.executable.time(inputs, 1 if module.device.emulated else 4)[-3:]
+    return [statistics.median(found) for found in times]
+
+
+def _module(program: cc.Program, registry: cc.Registry, remote: str | None) -> cc.Module:
+    """Weights that came from another process are laid out afresh, and repeated to fill the plan."""
+    constants = cc.allocate_constants(program.plan.constants)
+    for memory, data in zip(constants, cycle(program.constants)):
+        memory[...] = data
+    return cc.Module(
+        replace(program, constants=constants), cc.Target.parse(program.target, registry), remote
+    )

@@ -11,7 +11,7 @@ import typer
 
 import core_compiler as cc
 
-from . import demo, diagnose, models, plugins
+from . import demo, diagnose, models, plugins, tune
 
 app = typer.Typer(
     help="Compile, run and inspect models, and make and test targets.",
@@ -22,7 +22,7 @@ app = typer.Typer(
 
 _PANELS = {
     "Getting started": (demo.demo, plugins.targets, plugins.doctor),
-    "Models": (models.compile, models.run, models.bench, diagnose.explain, diagnose.verify),
+    "Models": (models.compile, models.run, models.bench, diagnose.explain, diagnose.verify, tune.tune),
     "Writing a target": (plugins.new_target, plugins.test),
 }
 for _panel, _commands in _PANELS.items():

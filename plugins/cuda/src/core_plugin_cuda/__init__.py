@@ -1,0 +1,1 @@
+"""The NVIDIA back end of core-compiler."""

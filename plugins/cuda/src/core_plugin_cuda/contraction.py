@@ -1,0 +1,239 @@
+"""Matmul and convolution: a ring of tiles in shared memory, filled ahead of a multiplier.
+
+A small problem is bound by latency, so all that does not depend on the kernel before is done while
+that one runs: constant weights are packed as the very image of the tiles, and are on their way to
+shared memory before `await_inputs`. Its depth is split among warps (`slices`) and among the blocks
+of a cluster (`split`), which add up their sums through shared memory, in a fixed order.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial, reduce
+from typing import Any
+
+import core_compiler as cc
+from core_compiler import DType, ir
+from core_compiler.ir import Buffer, Builder, Expr, Index
+from core_sdk.contraction import Contraction, is_depthwise
+
+from . import intrinsics as cu, tensorcores, tiling
+from .epilogue import Epilogue
+from .multipliers import MULTIPLIERS, Multiplier, Part, Stage
+from .tiles import Layout, Team, only, pointer
+from .tiling import Tiling
+
+
+def refusal(w: cc.Workload) -> str | None:
+    a, b = (x.dtype for x in w.inputs)
+    if is_depthwise(w):
+        return "the convolution is depthwise"
+    if tensorcores.multiplies(a, b):
+        return None
+    if not a is b is DType.FLOAT32:
+        return f"it does not multiply {a} by {b}"
+    if w.op == "matmul" and (cc.strides_of(w.inputs[0]) or (1,))[-1] > 1:
+        return "the left operand is transposed"
+    return None
+
+
+def build(k: Builder, w: cc.Workload, **config: Any) -> None:
+    c, t = Contraction.of(w), Tiling(**config)
+    grid = (c.batch, -(-c.rows // t.rows), -(-c.columns // t.columns), t.split)
+    blocks = math.prod(grid)
+    # Twice what the grid needs leaves room for the next kernel to start.
+    resident = min(int(t.resident), 2 * -(-blocks // w.target.machine.cores))
+    for block, thread in k.grid(blocks, t.threads, cluster=t.split, resident=resident):
+        _Block(Team(k, thread, t.threads), w, c, t, ir.unravel(block, grid)).write()
+
+
+class _Block:
+    def __init__(self, team: Team, w: cc.Workload, c: Contraction, t: Tiling, place: Index) -> None:
+        self.k, self.team, self.w, self.c, self.t = team.k, team, w, c, t
+        self.batch, self.down, self.across, self.rank = place
+        self.steps = -(-c.total_depth // (t.depth * t.split))
+        k, (a, b) = self.k, w.inputs
+        run = 4 if t.slices * t.split > 1 else min(max(cu.CHUNK // w.output.dtype.size, 2), 8)
+        self.unit: Multiplier = MULTIPLIERS[t.unit](k, team.thread, t, (a.dtype, b.dtype), run)
+        self.stages = min(t.stages, self.steps)
+        self.ahead = self.steps if self.steps <= t.stages else t.stages - 1 - self.unit.lag
+        """How many steps' tiles are on their way when a step begins."""
+        # The tiles come first, where they have the alignment that their swizzle needs.
+        self.lefts = k.shared((self.stages * self.unit.left.size,), a.dtype)
+        self.rights = k.shared((self.stages * self.unit.right.size,), b.dtype)
+        self.packed = self._pack() if cc.is_constant(b) else None
+        self.bulk = self.packed is not None and "bulk_copy" in w.target.machine.features
+        self.signals = k.shared((self.stages + 1,), DType.UINT64)
+        """One for each stage's bulk copy, and the last for the cluster's sums."""
+
+    def write(self) -> None:
+        k, t, unit = self.k, self.t, self.unit
+        self._begin()
+        parts, sums = unit.parts(), []
+        if t.slices > 1:
+            sums.append(_Sum(self, t.slices, t.rows))
+        if t.split > 1:
+            sums.append(_Sum(self, t.split, t.rows // t.split))
+        epilogue = Epilogue(k, self.w, map(self._place, sums[-1].parts() if sums else parts))
+        epilogue.fetch("constant")
+        if t.split > 1:
+            k.call(cu.await_cluster)
+
+        k.call(cu.await_inputs)
+        for step in ir.as_index(range(self.ahead)):
+            self._fetch_inputs(step)
+            k.call(cu.commit_copies)
+        epilogue.fetch("input")
+        for step in k.range(self.steps):
+            k.call(cu.await_copies(self.ahead - 1))
+            unit.publish()
+            k.barrier()
+            slot = step % self.stages
+            if self.bulk:
+                turn = (step // self.stages % 2).cast(DType.INT32)
+                k.call(cu.await_signal, self.signals.address(slot), turn)
+            left = Stage(self.lefts, slot * unit.left.size)
+            right = Stage(self.rights, slot * unit.right.size)
+            unit.step(left, right, partial(self._refill, step + self.ahead))
+        unit.finish()
+
+        if t.slices > 1:
+            parts = sums[0].among_warps(parts, unit.slice)
+        if t.split > 1:
+            parts = sums[-1].among_blocks(parts)
+        epilogue.store([part.value for part in parts])
+
+    def _begin(self) -> None:
+        """What needs nothing of the kernel before: signals, and the first weights."""
+        k, t = self.k, self.t
+        if self.bulk or t.split > 1:
+            with k.when(self.team.thread.eq(0)):
+                for number in k.range(self.stages + 1):
+                    k.call(cu.init_signal, self.signals.address(number))
+                k.call(cu.publish_signals)
+                if t.split > 1:
+                    nbytes = t.rows * t.columns * self.w.dtype.size
+                    k.call(cu.expect_bytes, self.signals.address(self.stages), nbytes)
+        if t.split > 1:
+            k.call(cu.join_cluster)
+        if self.packed is None:
+            return
+        for step in k.range(self.ahead):
+            self._fetch_weights(step)
+        if self.bulk and self.steps > self.ahead:
+            with k.when(self.team.thread.eq(0) & self.down.eq(0)):
+                nbytes = (self.steps - self.ahead) * self.unit.right.size * self.packed.dtype.size
+                rest = pointer(self.packed, self._weights(self.ahead))
+                k.call(cu.prefetch_bulk(self.packed.dtype), rest, nbytes)
+
+    def _refill(self, step: Expr) -> None:
+        if self.steps > self.ahead:
+            with self.k.when(step < self.steps):
+                step = self.k.assume(step, self.ahead, self.steps - 1)
+                self._fetch_inputs(step)
+                if self.packed is not None:
+                    self._fetch_weights(step)
+        self.k.call(cu.commit_copies)
+
+    def _fetch_inputs(self, step: Expr) -> None:
+        c, t, unit, slot = self.c, self.t, self.unit, step % self.stages
+        step = self.rank * self.steps + step
+
+        def left(row: Expr, column: Expr) -> Expr:
+            m, r = self.down * t.rows + row, step * t.depth + column
+            value = c.left(self.batch, m, ir.unravel(r, c.depth))
+            return only((m < c.rows) & (r < c.total_depth), value)
+
+        self.team.fill(self.lefts, slot * unit.left.size, unit.left, left)
+        if self.packed is None:
+            right = partial(self._right, self.batch, self.across, step)
+            self.team.fill(self.rights, slot * unit.right.size, unit.right, right)
+
+    def _right(self, batch: Expr, across: Expr, step: Expr, row: Expr, column: Expr) -> Expr:
+        c, (r, n) = self.c, self.unit.operand(row, column)
+        r, n = step * self.t.depth + r, across * self.t.columns + n
+        return only(
+            (r < c.total_depth) & (n < c.columns), c.right(batch, ir.unravel(r, c.depth), n)
+        )
+
+    def _pack(self) -> Buffer:
+        c, t, layout = self.c, self.t, self.unit.right
+        shape = (c.batch, -(-c.columns // t.columns), t.split * self.steps, layout.size)
+        return cc.Compute(shape, lambda *i: self._right(*i[:3], *layout.index(i[3]))).stage
+
+    def _weights(self, step: Expr | int) -> Expr:
+        """Where the packed tile for a step starts."""
+        assert self.packed is not None
+        return ir.ravel(
+            (self.batch, self.across, self.rank * self.steps + step, 0), self.packed.shape
+        )
+
+    def _fetch_weights(self, step: Expr) -> None:
+        k, packed, size, slot = self.k, self.packed, self.unit.right.size, step % self.stages
+        assert packed is not None
+        if not self.bulk:
+            whole, start = Layout(1, size, packed.dtype), self._weights(step)
+            self.team.fill(self.rights, slot * size, whole, lambda _, i: packed.flat(start + i))
+            return
+        with k.when(self.team.thread.eq(0)):
+            signal, nbytes = self.signals.address(slot), size * packed.dtype.size
+            ends = pointer(self.rights, slot * size), pointer(packed, self._weights(step))
+            k.call(cu.expect_bytes, signal, nbytes)
+            k.call(cu.copy_bulk(packed.dtype), *ends, nbytes, signal)
+
+    def _place(self, part: Part) -> tuple[Index, Expr]:
+        """A part's index in the result, kept in bounds, and whether it was."""
+        c, t, lanes = self.c, self.t, part.value.lanes
+        m = self.down * t.rows + self.rank * (t.rows // t.split) + part.row
+        n = self.across * t.columns + part.column
+        inside = part.present & (m < c.rows) & (n + ir.lane(lanes) < c.columns)
+        if c.columns % lanes:
+            n = ir.minimum(n + ir.lane(lanes), c.columns - 1)
+        else:
+            n = ir.minimum(n // lanes, c.columns // lanes - 1) * lanes + ir.lane(lanes)
+        return c.place(self.batch, ir.minimum(m, c.rows - 1), n), inside
+
+
+class _Sum:
+    """Shared memory in which several versions of some `rows` of the tile meet."""
+
+    def __init__(self, block: _Block, versions: int, rows: int) -> None:
+        self.block, self.k, self.versions, self.rows = block, block.k, versions, rows
+        self.columns = block.t.columns
+        pitch = tiling.sum_pitch(block.t)
+        self.memory = self.k.shared((versions, rows, pitch), block.w.dtype)
+
+    def parts(self) -> list[Part]:
+        """This thread's share of the totals."""
+        team, count, parts = self.block.team, self.rows * self.columns // 4, []
+        for start in range(0, count, team.size):
+            number = start + team.thread
+            row, quad = ir.unravel(ir.minimum(number, count - 1), (self.rows, self.columns // 4))
+            terms = [self.memory[n, row, quad * 4 + ir.lane(4)] for n in range(self.versions)]
+            parts.append(Part(row, quad * 4, reduce(lambda x, y: x + y, terms), number < count))
+        return parts
+
+    def among_warps(self, parts: list[Part], version: Expr) -> list[Part]:
+        for part in parts:
+            self.k.store(self.memory, (version, part.row, part.column + ir.lane(4)), part.value)
+        self.k.barrier()
+        return self.parts()
+
+    def among_blocks(self, parts: list[Part]) -> list[Part]:
+        """Each block of the cluster gets its own rows from all."""
+        k, block = self.k, self.block
+        signal = block.signals.address(block.stages)
+        for part in parts:
+            place = self.memory.address((block.rank, part.row % self.rows, part.column))
+            owner = (part.row // self.rows).cast(DType.INT32)
+            with k.when(part.present):
+                k.call(cu.send(self.memory.dtype), place, owner, signal, part.value)
+        k.call(cu.await_sent, signal, 0)
+        return self.parts()
+
+
+def _strategy(op: str) -> cc.Strategy:
+    return cc.Strategy(op, "cuda", cc.Schedule(f"{op}.cuda", build, tiling.space), check=refusal)
+
+
+STRATEGIES = [_strategy("matmul"), _strategy("conv")]

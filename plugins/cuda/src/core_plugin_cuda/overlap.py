@@ -1,0 +1,132 @@
+"""Programmatic dependent launch: each kernel does what it can while the one before it runs.
+
+A kernel starts early, and waits at `await_inputs`. Ahead of that it can work out addresses and load
+weights, which for a small kernel is much of its time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+import core_compiler as cc
+from core_compiler import DType, ir
+from core_compiler.ir import Expr, Stmt
+
+from .intrinsics import await_inputs, intrinsic
+
+_LINE = 128
+_REGISTERS = 80
+"""For what is worked out early, together with the kernel's own sums."""
+_PINNED = {DType.INDEX: "r", DType.BOOL: "r", DType.FLOAT32: "f"}
+
+
+def overlapped(kernel: ir.Kernel, machine: cc.Machine) -> ir.Kernel:
+    """`kernel` with a wait for its inputs, and as much as possible ahead of that."""
+    assert kernel.thread is not None
+    if "dependent_launch" not in machine.features:
+        return kernel
+    body = kernel.body
+    if not any(map(_is_wait, ir.statements(body))):
+        body = [*_prefetches(kernel, kernel.task * kernel.threads + kernel.thread), *_waiting(body)]
+    if kernel.fits_int32 and kernel.tasks * kernel.threads <= machine.cores * 1024:
+        lets = (s for s in ir.statements(body) if isinstance(s, ir.Let))
+        room = _REGISTERS - sum(s.var.lanes for s in lets if isinstance(s.var, ir.Register))
+        body = _pinning(body, {kernel.task, kernel.thread}, room)
+    return replace(kernel, body=body)
+
+
+def _is_wait(stmt: Stmt) -> bool:
+    return isinstance(stmt, ir.Effect) and stmt.call.intrinsic is await_inputs
+
+
+def _prefetches(kernel: ir.Kernel, worker: Expr) -> Iterator[Stmt]:
+    """Brings weights into L2, if that takes no more than a line for each thread."""
+    for buffer in kernel.params:
+        lines = -(-buffer.nbytes // _LINE)
+        if buffer.scope == "constant" and lines <= kernel.tasks * kernel.threads:
+            address = ir.Address(buffer, worker * (_LINE // buffer.dtype.size))
+            yield ir.If(worker < lines, [ir.Prefetch(address, 2)])
+
+
+def _is_independent(x: Expr) -> bool:
+    """Whether a node by itself needs nothing of other kernels."""
+    return x.buffer.scope == "constant" if isinstance(x, ir.Load) else not isinstance(x, ir.Call)
+
+
+def _waiting(block: Sequence[Stmt]) -> list[Stmt]:
+    """The wait goes after leading declarations, and inside a guard around all the rest.
+
+    Every thread must reach it: the next kernel counts on this one to have waited for the last.
+    """
+    for number, stmt in enumerate(block):
+        if not all(map(_is_independent, ir.walk(*stmt.exprs))):
+            break
+        if isinstance(stmt, ir.If) and stmt is block[-1]:
+            return [*block[:number], ir.If(stmt.condition, *map(_waiting, stmt.blocks))]
+        if not isinstance(stmt, ir.Let | ir.Allocate):
+            break
+    else:
+        number = len(block)
+    return [*block[:number], ir.Effect(ir.Call(await_inputs, ())), *block[number:]]
+
+
+def _pinning(block: Sequence[Stmt], visible: set[Expr], room: int) -> list[Stmt]:
+    """Makes the compiler finish, before the wait, the values that are needed soonest after it."""
+    for number, stmt in enumerate(block):
+        if _is_wait(stmt):
+            pins = []
+            for x in _ready(block[number + 1 :], visible):
+                if (room := room - x.lanes) < 0:
+                    break
+                pins.append(ir.Effect(ir.Call(_pin(x.dtype, x.lanes), (x,))))
+            return [*block[:number], *pins, *block[number:]]
+        if isinstance(stmt, ir.Let) and not isinstance(stmt.var, ir.Register):
+            visible = visible | {stmt.var}
+        elif isinstance(stmt, ir.If) and stmt is block[-1]:
+            branches = (_pinning(branch, visible, room) for branch in stmt.blocks)
+            return [*block[:number], ir.If(stmt.condition, *branches)]
+    return list(block)
+
+
+def _ready(block: Sequence[Stmt], visible: set[Expr]) -> Iterator[Expr]:
+    """The largest expressions of a block that could be evaluated ahead of it, in order."""
+    seen: set[Expr] = set(visible)
+
+    @cache
+    def early(x: Expr, certain: bool) -> bool:
+        if isinstance(x, ir.Var):
+            return x in visible
+        if isinstance(x, ir.Load) and not (
+            certain or 0 <= x.index.lo <= x.index.hi < x.buffer.size
+        ):
+            return False
+        return _is_independent(x) and all(early(arg, certain) for arg in x.args)
+
+    def visit(x: Expr, certain: bool) -> Iterator[Expr]:
+        if x in seen or isinstance(x, ir.Const | ir.Lane):
+            return
+        seen.add(x)
+        if x.lanes > 1 and x.dtype is DType.INDEX and (split := ir.lane_stride(x)):
+            yield from visit(split[0], certain)
+        elif isinstance(x, ir.Affine) and x.offset:
+            yield from visit(x - x.offset, certain)
+        elif (
+            x.dtype in _PINNED and not isinstance(x, ir.Address | ir.Shuffle) and early(x, certain)
+        ):
+            yield x
+        else:
+            for arg in x.args:
+                yield from visit(arg, certain)
+
+    for outer in block:
+        for stmt in ir.statements([outer]):
+            for x in stmt.exprs:
+                yield from visit(x, stmt is outer)
+
+
+@cache
+def _pin(dtype: DType, lanes: int) -> ir.Intrinsic:
+    operands = ", ".join(f'"{_PINNED[dtype]}"(+${{0_{n}}})' for n in range(lanes))
+    return intrinsic("pin", (f"{dtype}x{lanes}",), None, f'asm volatile("" :: {operands});')

@@ -1,0 +1,170 @@
+"""The tensor cores' instructions: `mma` for a warp, and Hopper's `wgmma` for four.
+
+Both multiply 32 bytes of depth at a time, whatever the type, and hold sums alike: of each 16 x 8
+block, lane `4 * g + q` has columns `2 * q` and `2 * q + 1` of rows `g` and `g + 8`.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from core_compiler import Array, DType
+from core_compiler.ir import Intrinsic
+
+from .intrinsics import CHUNK, intrinsic, ordered, shared
+
+DEPTH_BYTES = 32
+
+PTX_TYPES = {
+    DType.FLOAT16: "f16",
+    DType.BFLOAT16: "bf16",
+    DType.INT8: "s8",
+    DType.UINT8: "u8",
+    DType.FLOAT32: "f32",
+    DType.INT32: "s32",
+}
+
+
+def multiplies(a: DType, b: DType) -> bool:
+    """Whether the tensor cores take these operands."""
+    return (a.is_half and a is b) or {a, b} <= {DType.INT8, DType.UINT8}
+
+
+def _list(start: int, count: int) -> str:
+    return "{" + ", ".join(f"%{start + n}" for n in range(count)) + "}"
+
+
+def _operands(constraint: str, name: object, count: int) -> str:
+    return ", ".join(f'"{constraint}"(${{{name}_{n}}})' for n in range(count))
+
+
+def _in_place(total: DType, count: int, text: str, inputs: str = "") -> str:
+    """Assembly that turns the sums in argument 0 into the result."""
+    copies = " ".join(f"${{out_{n}}} = ${{0_{n}}};" for n in range(count))
+    sums = _operands("+f" if total.is_float else "+r", "out", count)
+    return f'{copies} asm volatile("{text}" : {sums} : {inputs} : "memory");'
+
+
+def _spread(product: Array) -> Array:
+    """A matrix of sums, as each thread holds it."""
+    rows, columns = product.shape
+    blocks = product.reshape(rows // 16, 2, 8, columns // 8, 4, 2)
+    return blocks.transpose(0, 2, 4, 3, 1, 5).reshape(rows * 2, -1)
+
+
+def _product(a: Array, b: Array, total: DType) -> Array:
+    return _spread(a.astype(total.numpy) @ b.astype(total.numpy).T)
+
+
+@cache
+def load_matrices(dtype: DType, transposed: bool = False) -> Intrinsic:
+    """Four matrices of 8 chunks, from shared memory. Lane `8 * i + r` points at row r of matrix i."""
+
+    def meaning(rows: Sequence[Array]) -> Array:
+        pairs = np.stack([row[: CHUNK // dtype.size].view(np.uint16) for row in rows])
+        matrices = pairs.reshape(4, 8, 8).transpose((0, 2, 1) if transposed else (0, 1, 2))
+        return np.ascontiguousarray(matrices).view(np.uint32).reshape(4, 32).T
+
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_list(0, 4)}, [%4];"
+    template = f'asm volatile("{text}" : {_operands("=r", "out", 4)} : {shared("$0")} : "memory");'
+    name = f"load_matrices_{dtype}{'_transposed' * transposed}"
+    return intrinsic(name, (f"{dtype}*",), "uint32x4", template, meaning, collective=32)
+
+
+@cache
+def pack(dtype: DType) -> Intrinsic:
+    """Two floats, rounded to a half type, as one register of an operand."""
+    text = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 %0, %2, %1;"
+    return intrinsic(
+        f"pack_{dtype}",
+        ("float32x2",),
+        "uint32",
+        f'asm("{text}" : "=r"($out) : {_operands("f", 0, 2)});',
+        lambda pair: pair.astype(dtype.numpy).view(np.uint32),
+    )
+
+
+@cache
+def mma(a: DType, b: DType) -> Intrinsic:
+    """Adds the product of 16 rows and 8 columns, given in registers, to a warp's sums."""
+    total = a.accumulator
+
+    def meaning(sums: Array, left: Array, right: Array) -> Array:
+        rows = left.reshape(8, 4, 2, 2).transpose(3, 0, 2, 1).reshape(16, 8)
+        columns = right.reshape(8, 4, 2).transpose(0, 2, 1).reshape(8, 8)
+        product = _product(rows.copy().view(a.numpy), columns.copy().view(b.numpy), total)
+        return np.asarray(sums + product)
+
+    types = ".".join(PTX_TYPES[dtype] for dtype in (total, a, b, total))
+    shape = f"m16n8k{DEPTH_BYTES // a.size}"
+    text = f"mma.sync.aligned.{shape}.row.col.{types} {_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(0, 4)};"  # noqa: E501
+    template = _in_place(total, 4, text, f"{_operands('r', 1, 4)}, {_operands('r', 2, 2)}")
+    params = (f"{total}x4", "uint32x4", "uint32x2")
+    return intrinsic(f"mma_{a}_{b}", params, f"{total}x4", template, meaning, collective=32)
+
+
+_DESCRIBE = """\
+// Where wgmma finds a swizzled matrix whose rows are `span` bytes long.
+__device__ __forceinline__ unsigned long long describe(const void *rows, int offset, int span) {
+  const unsigned start = ((unsigned)__cvta_generic_to_shared(rows) & 0x3ffff) >> 4 | 1 << 16;
+  const unsigned long long mode = span == 128 ? 1 : span == 64 ? 2 : 3;
+  return mode << 62 | (unsigned long long)(span / 2) << 32 | (start + (offset >> 4));
+}"""
+
+
+@cache
+def wgmma(a: DType, b: DType, columns: int, span: int) -> Intrinsic:
+    """Starts to add the product of 64 rows and some columns, in shared memory, to the sums.
+
+    Each operand is `Swizzled` with `span` bytes to a row, and begins some bytes after its pointer.
+    """
+    total, count = a.accumulator, columns // 2
+
+    def read(panel: Array, rows: int, offset: int) -> Array:
+        at = np.arange(rows)[:, None] * span + offset + np.arange(DEPTH_BYTES)
+        swizzled = at ^ (at >> 7) % (span // CHUNK) * CHUNK
+        return panel.view(np.uint8)[swizzled].view(panel.dtype)
+
+    def meaning(sums: Array, left: list[Array], at: Array, right: list[Array], to: Array) -> Array:
+        product = _product(read(left[0], 64, at[0]), read(right[0], columns, to[0]), total)
+        return np.asarray(sums + product)
+
+    types = ".".join(PTX_TYPES[dtype] for dtype in (total, a, b))
+    text = (
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k{DEPTH_BYTES // a.size}.{types} "
+        f"{_list(0, count)}, %{count}, %{count + 1}, 1{', 1, 1, 0, 0' * a.is_float};"
+    )
+    inputs = f'"l"(describe($1, $2, {span})), "l"(describe($3, $4, {span}))'
+    return intrinsic(
+        f"wgmma_{a}_{b}_{columns}_{span}",
+        (f"{total}x{count}", f"{a}*", "int32", f"{b}*", "int32"),
+        f"{total}x{count}",
+        _in_place(total, count, text, inputs),
+        meaning,
+        needs="wgmma",
+        collective=128,
+        declare=_DESCRIBE,
+    )
+
+
+def _step(name: str, text: str) -> Intrinsic:
+    return intrinsic(name, (), None, ordered(text), needs="wgmma")
+
+
+publish_tiles = _step("publish_tiles", "fence.proxy.async.shared::cta;")
+"""Lets wgmma see what this thread has put in shared memory, after the next barrier."""
+begin_products = _step("begin_products", "wgmma.fence.sync.aligned;")
+commit_products = _step("commit_products", "wgmma.commit_group.sync.aligned;")
+
+
+@cache
+def await_products(pending: int) -> Intrinsic:
+    return _step(f"await_products_{pending}", f"wgmma.wait_group.sync.aligned {pending};")
+
+
+@cache
+def settle(total: DType, count: int) -> Intrinsic:
+    """Its argument. It keeps the compiler from reading sums before the wait for them."""
+    spelling, template = f"{total}x{count}", _in_place(total, count, "")
+    return intrinsic(f"settle_{spelling}", (spelling,), spelling, template, lambda sums: sums)

@@ -1,0 +1,105 @@
+"""What only a GPU can show. PyTorch and CuPy stand for the caller."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import core_compiler as cc
+from core_compiler import ops
+
+pytestmark = pytest.mark.gpu
+
+X = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    return torch
+
+
+def doubling(target="cuda"):
+    graph = cc.Graph()
+    x = graph.input("x", X.shape)
+    graph.output("y", x * 2)
+    graph.output("z", ops.cast(x, dtype="bfloat16"))
+    graph.require(ops.less(x, 1e6), "x is too large")
+    return cc.compile(graph, target)
+
+
+def test_tensors_stay_on_the_device_and_outlive_their_module(torch):
+    module = doubling()
+    runs = [module.run({"x": torch.from_numpy(X + n).cuda()}) for n in range(3)]
+    tensors = [[torch.from_dlpack(y) for y in outputs] for outputs in runs]
+    np.testing.assert_array_equal(np.asarray(runs[1][0]), 2 * X + 2)
+    del module, runs
+    gc.collect()
+    for n, (y, z) in enumerate(tensors):
+        assert y.is_cuda and z.dtype is torch.bfloat16
+        np.testing.assert_array_equal(y.cpu(), 2 * (X + n))
+        np.testing.assert_array_equal(z.float().cpu(), X + n)
+
+
+def test_a_run_follows_the_work_on_the_callers_stream(torch):
+    module, x = doubling(), torch.zeros(X.shape, device="cuda")
+    module.run({"x": x})
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        x += 5
+        y = torch.from_dlpack(module.run({"x": x})[0])
+        torch.cuda._sleep(100_000_000)
+        late = y + 1
+    del y
+    module.run({"x": torch.zeros_like(x)})
+    torch.cuda.synchronize()
+    assert (late == 11).all()
+
+
+def test_any_dlpack_producer_will_do():
+    import cupy
+
+    y, _ = doubling().run({"x": cupy.asarray(X)})
+    np.testing.assert_array_equal(cupy.from_dlpack(y).get(), 2 * X)
+    np.testing.assert_array_equal(doubling().run({"x": y})[0], 4 * X)
+
+
+def test_a_tensor_that_does_not_fit_is_refused(torch):
+    module, x = doubling(), torch.from_numpy(X).cuda()
+    for value, problem in [
+        (x.half(), "must be float32"),
+        (x[:2], "must have shape"),
+        (x.T.contiguous().T, "contiguous"),
+        (x + 1e7, "too large"),
+    ]:
+        with pytest.raises(cc.InputError, match=problem):
+            module.run({"x": value})
+    np.testing.assert_array_equal(module.run({"x": x.cpu()})[0], 2 * X)
+
+
+def test_a_saved_module_works_from_any_thread(tmp_path):
+    doubling().save(tmp_path / "m.ccm")
+    with ThreadPoolExecutor(4) as pool:
+        module = pool.submit(cc.load, tmp_path / "m.ccm").result()
+        results = list(pool.map(lambda n: module.run({"x": X + n})[0], range(64)))
+    np.testing.assert_array_equal(results, [2 * (X + n) for n in range(64)])
+
+
+def test_time_and_profile_cover_the_plan():
+    module = doubling()
+    assert len(module.executable.profile([X], 3)) == len(module.program.plan.steps)
+    assert all(0 < seconds < 1 for seconds in module.executable.time([X], 3))
+
+
+def test_code_for_another_architecture_is_refused():
+    with pytest.raises(cc.DeviceError, match="built for sm_121"):
+        doubling("cuda -arch=sm_121").run({"x": X})
+
+
+def test_running_out_of_memory_is_a_clear_error():
+    graph = cc.Graph()
+    graph.output("y", ops.broadcast(graph.input("x", (1,)), shape=(1 << 37,)))
+    with pytest.raises(cc.DeviceError, match="out of memory"):
+        cc.compile(graph, "cuda").run({"x": X[0, :1]})

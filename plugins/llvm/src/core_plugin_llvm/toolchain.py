@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import sys
@@ -23,14 +24,18 @@ llvm.initialize_all_asmprinters()
 
 LOCK = threading.RLock()
 """Held around each use of LLVM, whose objects are not to be shared between threads."""
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 _VECTOR_UNITS = (("avx512f", 64, 32), ("avx", 32, 16), ("sse2", 16, 16), ("neon", 16, 32))
 """A feature, and the bytes and number of the vector registers that it brings; the first one counts."""
 
-_LIST_NAMES = """
+_TRY_OUT = """
 import sys, llvmlite.binding as llvm
 llvm.initialize_all_targets()
-llvm.Target.from_triple(sys.argv[1]).create_target_machine(cpu="help")
+llvm.initialize_all_asmprinters()
+machine = llvm.Target.from_triple(sys.argv[1]).create_target_machine(*sys.argv[2:])
+if sys.argv[2] != "help":
+    machine.emit_object(llvm.parse_assembly("define void @f() { ret void }"))
 """
 
 
@@ -165,10 +170,15 @@ def _resolve(triple: str | None, cpu: str | None, attributes: tuple[str, ...]) -
     cpus, features = _known_names(toolchain.triple)
     _check("CPU", [toolchain.cpu] if toolchain.cpu else [], cpus, toolchain)
     _check("feature", (name[1:] for name in signed), features, toolchain)
-    if toolchain.arch == "x86_64" and not {"64bit", "sse2"} <= toolchain.features:
+    if (cpu or signed) and (
+        trial := _apart(toolchain.triple, toolchain.cpu, toolchain.attributes)
+    ).returncode:
+        reason = trial.stderr.strip().removeprefix("LLVM ERROR: ").partition("\n")[0]
         raise cc.TargetError(
-            f"{toolchain.triple} needs a 64-bit CPU with sse2; choose another -mcpu or -mattr"
+            f"LLVM cannot use that -mcpu and -mattr with {toolchain.triple}: {reason}"
         )
+    if toolchain.arch == "x86_64" and "sse2" not in toolchain.features:
+        raise cc.TargetError(f"{toolchain.triple} needs the feature sse2")
     return toolchain
 
 
@@ -190,9 +200,14 @@ def _check(what: str, names: Iterable[str], known: frozenset[str], toolchain: To
 @cache
 def _known_names(triple: str) -> tuple[frozenset[str], frozenset[str]]:
     """The CPUs and the features of a triple. LLVM prints them only once, and only to stderr."""
-    listing = subprocess.run(
-        [sys.executable, "-c", _LIST_NAMES, triple], capture_output=True, text=True, check=True
-    )
-    cpus, _, features = listing.stderr.partition("Available features")
+    cpus, _, features = _apart(triple, "help").stderr.partition("Available features")
     names = re.compile(r"^  (\S+) +- ", re.MULTILINE)
     return frozenset(names.findall(cpus)), frozenset(names.findall(features))
+
+
+def _apart(
+    triple: str, cpu: str, attributes: tuple[str, ...] = ()
+) -> subprocess.CompletedProcess[str]:
+    """Tries a CPU in another process, since LLVM ends the one in which it dislikes something."""
+    command = [sys.executable, "-c", _TRY_OUT, triple, cpu, ",".join(attributes)]
+    return subprocess.run(command, capture_output=True, text=True)

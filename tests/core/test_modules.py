@@ -1,0 +1,161 @@
+"""Running, saving and caching, on good days and bad."""
+
+import os
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import random_array
+
+import core_compiler as cc
+from core_sdk import samples
+
+WEIGHTS = random_array(np.random.default_rng(0), (40, 24))
+X = random_array(np.random.default_rng(1), (8, 40))
+
+
+@pytest.fixture(scope="module")
+def module():
+    graph = cc.Graph()
+    graph.output("y", graph.input("image", X.shape) @ WEIGHTS)
+    return cc.compile(graph, "llvm")
+
+
+def is_right(module):
+    return np.allclose(module.run({"image": X})[0], X @ WEIGHTS, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"imag": X}, "Did you mean 'image'"),
+        ({"image": X, "more": X}, "no input 'more'"),
+        ({}, "no array was given for 'image'"),
+        ({"image": X.T}, r"shape \(8, 40\), not \(40, 8\)"),
+        ({"image": X.astype("float64")}, "float32, not float64"),
+        ({"image": "cat.png"}, "float32"),
+        ([X], "takes a dict"),
+        (X, "takes a dict"),
+    ],
+)
+def test_wrong_inputs_are_named(module, inputs, message):
+    with pytest.raises(cc.InputError, match=message):
+        module.run(inputs)
+
+
+def test_arrays_of_any_layout_work_and_results_are_never_reused(module):
+    unaligned = np.frombuffer(b"\0" + X.tobytes(), np.float32, offset=1).reshape(X.shape)
+    forms = [
+        np.asfortranarray(X),
+        np.repeat(X, 2, 1)[:, ::2],
+        unaligned,
+        X.astype(">f4"),
+        X.tolist(),
+    ]
+    results = [module.run({"image": form})[0] for form in forms]
+    module.run({"image": X * 0})
+    for result in results:
+        np.testing.assert_allclose(result, X @ WEIGHTS, atol=1e-4)
+
+
+def test_a_saved_module_runs_and_explains_as_before(module, tmp_path):
+    module.save(tmp_path / "m.ccm")
+    loaded = cc.load(tmp_path / "m.ccm")
+    assert is_right(loaded)
+    assert loaded.explain() == module.explain()
+
+
+def test_a_damaged_file_is_an_error_or_harmless(module, tmp_path):
+    path, rng = tmp_path / "m.ccm", np.random.default_rng(0)
+    module.save(path)
+    whole, refused = path.read_bytes(), 0
+    for _ in range(5000):
+        at, data = rng.integers(len(whole)), bytearray(whole)
+        data[at : at + rng.choice([1, 1, 1, 9, len(whole)])] = rng.bytes(
+            rng.choice([1, 1, 1, 0, 4])
+        )
+        path.write_bytes(data)
+        try:
+            assert is_right(cc.load(path))
+        except cc.FileError:
+            refused += 1
+    assert refused > 4000
+
+
+def test_a_failed_save_leaves_the_earlier_file(module, tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "m.ccm"
+    path.write_bytes(b"earlier")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(cc.FileError, match="No space left"):
+        module.save(path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
+
+
+def test_code_for_another_cpu_is_refused_at_load(tmp_path):
+    graph = cc.Graph()
+    graph.output("y", graph.input("x", (64,)) * 3)
+    cc.compile(graph, "llvm -mcpu=bdver2 -mattr=+avxvnniint16").save(tmp_path / "m.ccm")
+    with pytest.raises(cc.DeviceError, match=r"lacks: .*(xop|avxvnniint16)"):
+        cc.load(tmp_path / "m.ccm")
+
+
+class TestCache:
+    @pytest.fixture(autouse=True)
+    def counting(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path / "cache"))
+        self.folder, self.builds, build = tmp_path / "cache/modules", [], cc.Lowering.build
+        monkeypatch.setattr(
+            cc.Lowering, "build", lambda *a, **k: self.builds.append(1) or build(*a, **k)
+        )
+        self.model = samples.encoder()
+
+    def result(self, target="llvm", **options):
+        module = cc.compile(self.model, target, **options)
+        return module.run(samples.seeded_inputs(module.inputs))[0].tolist()
+
+    def test_it_is_keyed_by_content_target_and_plugin_code(self, monkeypatch):
+        first = self.result()
+        assert (self.result(), len(self.builds)) == (first, 1)
+        self.result("llvm -num-cores=1")
+        monkeypatch.setitem(vars(cc.Registry.installed()), "fingerprint", "edited")
+        self.result()
+        assert len(self.builds) == 3
+        weights = max(self.model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+        weights.raw_data = bytes(len(weights.raw_data))
+        assert self.result() != first
+
+    def test_a_corrupt_entry_is_replaced(self):
+        first = self.result()
+        (entry,) = self.folder.iterdir()
+        entry.write_bytes(entry.read_bytes()[:-2000] + bytes(2000))
+        assert (self.result(), self.result(), len(self.builds)) == (first, first, 2)
+
+    def test_it_is_private_and_unused_if_others_can_write_to_it(self):
+        self.result()
+        assert stat.S_IMODE(self.folder.stat().st_mode) == 0o700
+        self.folder.chmod(0o777)
+        self.result()
+        assert len(self.builds) == 2
+
+    def test_it_is_bounded(self, monkeypatch):
+        self.result()
+        (entry,) = self.folder.iterdir()
+        monkeypatch.setattr("core_compiler.cache._LIMIT", int(2.5 * entry.stat().st_size))
+        for cores in (1, 2, 3):
+            self.result(f"llvm -num-cores={cores}")
+        assert len(list(self.folder.iterdir())) == 2
+
+    def test_an_unwritable_cache_does_no_harm(self, monkeypatch):
+        first = self.result()
+        monkeypatch.setenv("CORE_CACHE_DIR", "/dev/null/cache")
+        assert self.result() == first
+
+    def test_many_threads_can_fill_it(self):
+        with ThreadPoolExecutor(4) as threads:
+            results = list(threads.map(lambda _: self.result(), range(4)))
+        assert results == [self.result()] * 4
+        assert len(list(self.folder.iterdir())) == 1

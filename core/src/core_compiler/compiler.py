@@ -12,13 +12,18 @@ from typing import get_args
 from . import cache
 from .backend import Frontend, Precision
 from .dtypes import Shape
+from .dynamic import DynamicModule, free_shapes, route_of, with_shapes
 from .errors import InputError, ModelError, suggest
 from .graph import Graph
 from .module import Module
 from .pipeline import Chooser, Lowering, optimize
+from .program import Program
 from .records import chooser
 from .registry import Registry
+from .sharing import WeightPool
+from .storage import Flow, read_module
 from .target import Target, TargetLike
+from .tracing import Route, Trace, Traceable
 
 
 def compile(
@@ -34,29 +39,61 @@ def compile(
 ) -> Module:
     """Compiles a `Graph`, or a file or object that a front end reads.
 
-    `shapes` fixes the shapes of inputs. `precision` lets products use a narrower type than the
+    `shapes` fixes the shapes of inputs; any left free make a `DynamicModule`. `precision` lets products use a narrower type than the
     model's. `registry` is a private set of plugins, `remote` the URL of a device to run on,
     `records` a file of tuning records to apply, and `choose` overrides dispatch.
     """
     target = Target.parse(target, registry)
+    _check_precision(precision)
+    key = None if choose else _cache_key(model, target, shapes, precision)
     if records is not None and choose is None:
-        choose = chooser(Path(records), target)
-    entry = None
-    if not isinstance(model, Graph) and choose is None and (code := target.registry.fingerprint):
-        if content := frontend_for(model, target.registry).digest(model):
-            machine = {
-                k: sorted(v) if isinstance(v, frozenset) else v
-                for k, v in asdict(target.machine).items()
-            }
-            entry = cache.entry(
-                content, code, str(target), machine, sorted(_checked(shapes).items()), precision
-            )
-    program = cache.fetch(entry) if entry else None
-    if program is None:
-        program = lower(model, target, shapes=shapes, precision=precision, choose=choose).build()
+        choose = recorded = chooser(Path(records), target)
+        key = key and (*key, recorded.digest)
+    entry = key and cache.entry(*key)
+    if entry and (program := cache.fetch(entry)):
+        return Module(program, target, remote)
+    source = _open(model, shapes, target.registry)
+    if isinstance(source, Graph):
+        program = lower(source, target, precision=precision, choose=choose).build()
         if entry:
             cache.keep(entry, program)
-    return Module(program, target, remote)
+        return Module(program, target, remote)
+
+    pool = WeightPool()
+
+    def build(graph: Graph, route: Route) -> Program:
+        entry = key and cache.entry(*key, route)
+        if entry and (program := cache.fetch(entry)):
+            return pool.adopt(program)
+        program = Lowering(optimize(graph, target, precision), target, choose).build(pack=pool.pack)
+        if entry:
+            cache.keep(entry, program)
+        return program
+
+    flow = Flow(tuple(source.inputs), tuple(source.outputs))
+    module = DynamicModule(flow, (), target, remote, (source, build))
+    if all(x.fixed for x in source.inputs):
+        module.prepare()
+    return module
+
+
+def load(
+    path: str | os.PathLike[str], *, registry: Registry | None = None, remote: str | None = None
+) -> Module:
+    """Opens a saved module, and checks that its device can run it.
+
+    A module holds native code: open only files that you would run as programs.
+    """
+    described, programs, flow = read_module(Path(path))
+    target = Target.parse(described, registry)
+    if not flow:
+        module = Module(programs[0], target, remote)
+        _ = module.executable
+        return module
+    dynamic = DynamicModule(flow, programs, target, remote)
+    for module in list(dynamic.modules.values())[:1]:
+        _ = module.executable
+    return dynamic
 
 
 def lower(
@@ -65,14 +102,14 @@ def lower(
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: Precision | None = None,
+    records: str | os.PathLike[str] | None = None,
     choose: Chooser | None = None,
 ) -> Lowering:
-    """`compile`, as far as the loop IR."""
+    """`compile`, as far as the loop IR, for a model that is one graph."""
     target = Target.parse(target)
-    if precision not in (None, *get_args(Precision)):
-        raise InputError(
-            f"there is no precision {precision!r}. {suggest(str(precision), get_args(Precision))}"
-        )
+    _check_precision(precision)
+    if records is not None and choose is None:
+        choose = chooser(Path(records), target)
     graph = read(model, shapes=shapes, registry=target.registry)
     return Lowering(optimize(graph, target, precision), target, choose)
 
@@ -83,17 +120,61 @@ def read(
     shapes: Mapping[str, Sequence[int]] | None = None,
     registry: Registry | None = None,
 ) -> Graph:
-    """The graph of a model, before any pass."""
-    if not isinstance(model, Graph):
-        return frontend_for(model, registry or Registry.installed()).read(model, _checked(shapes))
-    for name, shape in _checked(shapes).items():
-        if name not in model.inputs or model.inputs[name].shape != shape:
-            raise InputError(
-                f"the graph has no input {name!r} of shape {shape}; a Graph's shapes are fixed"
-            )
-    if not model.outputs:
-        raise ModelError("the graph has no outputs; name one with graph.output(name, value)")
-    return model
+    """The one graph of a model, before any pass."""
+    source = _open(model, shapes, registry or Registry.installed())
+    if isinstance(source, Graph):
+        return source
+    if free := [x for x in source.inputs if not x.fixed]:
+        raise InputError(free_shapes(free))
+    reason = Trace(source, route_of(source.inputs)).segment.reason
+    raise ModelError(
+        f"this needs a single graph, but {reason}; only compile and run can follow that"
+    )
+
+
+def _open(
+    model: object, shapes: Mapping[str, Sequence[int]] | None, registry: Registry
+) -> Graph | Traceable:
+    """The model's graph, if one serves every run."""
+    if isinstance(model, Graph):
+        for name, shape in _checked(shapes).items():
+            if name not in model.inputs or model.inputs[name].shape != shape:
+                raise InputError(
+                    f"the graph has no input {name!r} of shape {shape}; a Graph's shapes are fixed"
+                )
+        if not model.outputs:
+            raise ModelError("the graph has no outputs; name one with graph.output(name, value)")
+        return model
+    source = frontend_for(model, registry).read(model, _checked(shapes))
+    if isinstance(source, Traceable):
+        source.inputs = with_shapes(source.inputs, _checked(shapes))
+        if all(x.fixed for x in source.inputs):
+            trace = Trace(source, route_of(source.inputs))
+            return source if trace.segment.reason else trace.graph
+    return source
+
+
+def _cache_key(
+    model: object,
+    target: Target,
+    shapes: Mapping[str, Sequence[int]] | None,
+    precision: Precision | None,
+) -> tuple[object, ...] | None:
+    if isinstance(model, Graph) or not (code := target.registry.fingerprint):
+        return None
+    if not (content := frontend_for(model, target.registry).digest(model)):
+        return None
+    machine = {
+        k: sorted(v) if isinstance(v, frozenset) else v for k, v in asdict(target.machine).items()
+    }
+    return content, code, str(target), machine, sorted(_checked(shapes).items()), precision
+
+
+def _check_precision(precision: Precision | None) -> None:
+    if precision not in (None, *get_args(Precision)):
+        raise InputError(
+            f"there is no precision {precision!r}. {suggest(str(precision), get_args(Precision))}"
+        )
 
 
 def frontend_for(model: object, registry: Registry) -> Frontend:

@@ -16,7 +16,7 @@ from .ir import Buffer, Expr
 _CHUNK = 1 << 20
 """Elements in the largest temporary worth making."""
 
-_UFUNCS: dict[str, np.ufunc] = {
+UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
     "prod": np.multiply,
     "max": np.maximum,
@@ -89,7 +89,7 @@ class Evaluator:
             terms = np.broadcast_to(terms, (*terms.shape[: tensor.rank], *sizes[tensor.rank :]))
             dtype = np.float64 if tensor.dtype.is_float else out.dtype
             with np.errstate(all="ignore"):
-                result = _UFUNCS[tensor.reduction.kind].reduce(terms, reduced, dtype)
+                result = UFUNCS[tensor.reduction.kind].reduce(terms, reduced, dtype)
         else:
             result = values[0]
         with np.errstate(all="ignore"):

@@ -4,32 +4,45 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .backend import Device, Executable
-from .dtypes import Array
+from .dtypes import Array, DType
 from .errors import InputError, suggest
 from .program import Program, TensorSpec
-from .registry import Registry
-from .storage import read_program, write_program
+from .storage import write_program
 from .target import Target
 
 
 class Module:
     """Runs, saves and explains a program. It goes to its device when first run."""
 
-    def __init__(self, program: Program, target: Target, remote: str | None = None) -> None:
-        self.program = program
+    _open: Callable[[], Device] | None = None
+    _executable: Executable | None = None
+
+    def __init__(
+        self,
+        program: Program,
+        target: Target,
+        remote: str | None = None,
+        *,
+        device: Callable[[], Device] | None = None,
+    ) -> None:
+        self._program = program
         self.target = target
         self.remote = remote
+        self._open = device
         self._device: Device | None = None
-        self._executable: Executable | None = None
         self._lock = threading.Lock()
         self._expected = [(spec, spec.name, spec.shape, spec.dtype.numpy) for spec in self.inputs]
+
+    @property
+    def program(self) -> Program:
+        return self._program
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -43,21 +56,25 @@ class Module:
     @property
     def device(self) -> Device:
         if self._device is None:
-            self._device = self.target.registry.device(self.target, self.remote)
+            target = self.target
+            self._device = (
+                self._open() if self._open else target.registry.device(target, self.remote)
+            )
         return self._device
 
     @property
     def executable(self) -> Executable:
         """The program, loaded on its device."""
+        program = self.program
         with self._lock:
             if self._executable is None:
-                self._executable = self.device.load(self.program)
+                self._executable = self.device.load(program)
             return self._executable
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
         """New arrays for the outputs, in the model's order."""
         outputs = (self._executable or self.executable).run(self.arguments(inputs))
-        for message in reversed(self.program.plan.checks):
+        for message in reversed(self._program.plan.checks):
             if not outputs.pop().all():
                 raise InputError(message)
         return outputs
@@ -72,27 +89,18 @@ class Module:
                     if (resident := self.executable.adopt(spec, array)) is not None:
                         arrays.append(resident)
                         continue
-                    array = _converted(spec, array)
+                    array = converted(name, spec.dtype, array)
+                    if array.shape != shape:
+                        raise InputError(
+                            f"input {name!r} must have shape {shape}, not {array.shape}"
+                        )
                 flags = array.flags
                 arrays.append(array if flags.c_contiguous and flags.aligned else array.copy())
         except (KeyError, TypeError, IndexError):
-            raise self._misnamed(inputs) from None
+            raise misnamed(inputs, [spec.name for spec in self.inputs]) from None
         if len(inputs) != len(arrays):
-            raise self._misnamed(inputs)
+            raise misnamed(inputs, [spec.name for spec in self.inputs])
         return arrays
-
-    def _misnamed(self, inputs: object) -> InputError:
-        names = [spec.name for spec in self.inputs]
-        if not isinstance(inputs, Mapping):
-            return InputError(
-                f"run() takes a dict of arrays with the keys {names}, not {type(inputs).__name__}"
-            )
-        for name in inputs:
-            if name not in names:
-                return InputError(f"the model has no input {name!r}. {suggest(str(name), names)}")
-        return InputError(
-            f"no array was given for {', '.join(repr(n) for n in names if n not in inputs)}"
-        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the module, replacing an earlier file only once the new one is whole."""
@@ -107,33 +115,32 @@ class Module:
         return f"<Module for {self.target}: {inputs}>"
 
 
-def _converted(spec: TensorSpec, value: ArrayLike) -> Array:
+def misnamed(inputs: object, names: Sequence[str]) -> InputError:
+    if not isinstance(inputs, Mapping):
+        return InputError(
+            f"run() takes a dict of arrays with the keys {names}, not {type(inputs).__name__}"
+        )
+    for name in inputs:
+        if name not in names:
+            return InputError(f"the model has no input {name!r}. {suggest(str(name), names)}")
+    return InputError(
+        f"no array was given for {', '.join(repr(n) for n in names if n not in inputs)}"
+    )
+
+
+def converted(name: str, dtype: DType, value: ArrayLike) -> Array:
     """Python numbers take the input's dtype if they are of its sort; an array must have it."""
+    if type(value) is np.ndarray and value.dtype == dtype.numpy:
+        return value
     try:
         array = np.asarray(value)
         plain = isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
-        if plain and (spec.dtype.is_float or array.dtype.kind in "biu"):
-            array = np.asarray(value, spec.dtype.numpy)
+        if plain and (dtype.is_float or array.dtype.kind in "biu" or not array.size):
+            array = np.asarray(value, dtype.numpy)
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:
-        raise InputError(f"input {spec.name!r} is not an array of {spec.dtype}: {error}") from None
-    if array.dtype.name != spec.dtype:
+        raise InputError(f"input {name!r} is not an array of {dtype}: {error}") from None
+    if array.dtype.name != dtype:
         raise InputError(
-            f"input {spec.name!r} must be {spec.dtype}, not {array.dtype}; "
-            f"convert it with .astype('{spec.dtype}')"
+            f"input {name!r} must be {dtype}, not {array.dtype}; convert it with .astype('{dtype}')"
         )
-    if array.shape != spec.shape:
-        raise InputError(f"input {spec.name!r} must have shape {spec.shape}, not {array.shape}")
-    return array.astype(spec.dtype.numpy, copy=False)
-
-
-def load(
-    path: str | os.PathLike[str], *, registry: Registry | None = None, remote: str | None = None
-) -> Module:
-    """Opens a saved module, and checks that its device can run it.
-
-    A module holds native code: open only files that you would run as programs.
-    """
-    program = read_program(Path(path))
-    module = Module(program, Target.parse(program.target, registry), remote)
-    _ = module.executable
-    return module
+    return array.astype(dtype.numpy, copy=False)

@@ -1,7 +1,8 @@
 """The saved form of a module: an uncompressed zip file, whose CRCs cover every byte that is read.
 
-`manifest.json` holds the format's version, the target, the plan and the report. `code/NAME` are
-the artifact's files, and `constants/N` the packed weights. Nothing is pickled.
+`manifest.json` holds the format's version, the target, each program's plan and report, and for a
+dynamic module the flow between the programs. `code/P/NAME` are the files of program P's artifact,
+and `constants/N` the packed weights, which programs share. Nothing is pickled.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import json
 import os
 import secrets
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +23,7 @@ import pydantic
 from .errors import FileError
 from .planning import allocate_constants
 from .program import Artifact, Plan, Program, Report
+from .tracing import Parameter, Route, Segment
 
 FORMAT = "core-compiler module"
 VERSION = 1
@@ -29,14 +31,30 @@ _BLOCK = 1 << 18
 
 
 @dataclass(frozen=True)
+class Flow:
+    """A dynamic module's interface, and its segments with the number of each one's program."""
+
+    inputs: tuple[Parameter, ...]
+    outputs: tuple[Parameter, ...]
+    segments: tuple[tuple[Route, Segment, int | None], ...] = ()
+
+
+@dataclass(frozen=True)
+class _Entry:
+    plan: Plan
+    files: tuple[str, ...]
+    info: dict[str, Any]
+    constants: tuple[int, ...]
+    report: Report
+
+
+@dataclass(frozen=True)
 class _Manifest:
     format: str
     version: int
     target: dict[str, Any]
-    plan: Plan
-    files: tuple[str, ...]
-    info: dict[str, Any]
-    report: Report
+    programs: tuple[_Entry, ...]
+    flow: Flow | None
 
 
 @cache
@@ -66,27 +84,41 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
 
 
 def write_program(program: Program, path: Path, *, durable: bool = True) -> None:
-    artifact = program.artifact
-    manifest = _Manifest(
-        FORMAT,
-        VERSION,
-        program.target,
-        program.plan,
-        tuple(artifact.files),
-        artifact.info,
-        program.report,
-    )
-    members: dict[str, Any] = {"manifest.json": _schema().dump_json(manifest)}
-    members |= {f"code/{name}": content for name, content in artifact.files.items()}
-    members |= {
-        f"constants/{number}": constant.data for number, constant in enumerate(program.constants)
-    }
-    with replacing(path, durable=durable) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, content in members.items():
-            archive.writestr(zipfile.ZipInfo(name), content)
+    write_module(path, program.target, [program], durable=durable)
 
 
 def read_program(path: Path) -> Program:
+    _, programs, flow = read_module(path)
+    if flow:
+        raise FileError(f"{path} holds a dynamic module, where a single program is needed")
+    return programs[0]
+
+
+def write_module(
+    path: Path,
+    target: dict[str, Any],
+    programs: Sequence[Program],
+    flow: Flow | None = None,
+    *,
+    durable: bool = True,
+) -> None:
+    constants = {id(constant): constant for x in programs for constant in x.constants}
+    numbers = {key: number for number, key in enumerate(constants)}
+    members: dict[str, Any] = {}
+    entries = []
+    for number, x in enumerate(programs):
+        used = tuple(numbers[id(constant)] for constant in x.constants)
+        entries.append(_Entry(x.plan, tuple(x.artifact.files), x.artifact.info, used, x.report))
+        members |= {f"code/{number}/{name}": code for name, code in x.artifact.files.items()}
+    members |= {f"constants/{numbers[key]}": constant.data for key, constant in constants.items()}
+    manifest = _schema().dump_json(_Manifest(FORMAT, VERSION, target, tuple(entries), flow))
+    with replacing(path, durable=durable) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, content in {"manifest.json": manifest, **members}.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+
+
+def read_module(path: Path) -> tuple[dict[str, Any], list[Program], Flow | None]:
+    """The target, the programs, and the flow if the module is dynamic."""
     try:
         with path.open("rb") as file:
             return _read(file, path)
@@ -94,7 +126,7 @@ def read_program(path: Path) -> Program:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _read(file: IO[bytes], path: Path) -> Program:
+def _read(file: IO[bytes], path: Path) -> tuple[dict[str, Any], list[Program], Flow | None]:
     try:
         archive = zipfile.ZipFile(file)
         text = archive.read("manifest.json")
@@ -106,21 +138,33 @@ def _read(file: IO[bytes], path: Path) -> Program:
                 f"{path} has format {header['version']}, newer than {VERSION}; upgrade core-compiler"
             )
         manifest = _schema().validate_json(text)
-        sizes = manifest.plan.constants
-        if any(archive.getinfo(f"constants/{n}").file_size != size for n, size in enumerate(sizes)):
-            raise ValueError("its weights have the wrong size")
-        constants = allocate_constants(sizes)
-        for number, constant in enumerate(constants):
+        if not manifest.flow and len(manifest.programs) != 1:
+            raise ValueError("it has no program")
+        sizes = {}
+        for x in manifest.programs:
+            for number, size in zip(x.constants, x.plan.constants, strict=True):
+                sizes[number] = archive.getinfo(f"constants/{number}").file_size
+                if sizes[number] != size:
+                    raise ValueError("its weights have the wrong size")
+        constants = dict(zip(sizes, allocate_constants(list(sizes.values())), strict=True))
+        for number, constant in constants.items():
             with archive.open(f"constants/{number}") as member:
                 for start in range(0, constant.size, _BLOCK):
                     constant.data[start : start + _BLOCK] = member.read(_BLOCK)
-        files = {name: archive.read(f"code/{name}") for name in manifest.files}
+        programs = [
+            Program(
+                manifest.target,
+                x.plan,
+                Artifact({name: archive.read(f"code/{n}/{name}") for name in x.files}, x.info),
+                tuple(constants[number] for number in x.constants),
+                x.report,
+            )
+            for n, x in enumerate(manifest.programs)
+        ]
     except (FileError, MemoryError):
         raise
     except Exception as error:  # zipfile has no one error for a damaged archive
         raise FileError(
             f"{path} is damaged, or is not a saved module ({error}); compile it again"
         ) from None
-    return Program(
-        manifest.target, manifest.plan, Artifact(files, manifest.info), constants, manifest.report
-    )
+    return manifest.target, programs, manifest.flow

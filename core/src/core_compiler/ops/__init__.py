@@ -14,6 +14,7 @@ from .elementwise import (
     bit_and,
     bit_or,
     bit_xor,
+    bitcast,
     cast,
     ceil,
     copy,
@@ -61,14 +62,16 @@ from .movement import (
     strided_slice,
     transpose,
 )
+from .procedures import argsort, scan, scatter, suppress
 from .reductions import arg_reduce, normalize, reduce, softmax
 
 __all__ = [
-    "PRIMITIVES", "Window", "absolute", "acos", "acosh", "add", "arg_reduce", "asin", "asinh", "atan",
-    "atanh", "attention", "bit_and", "bit_or", "bit_xor", "broadcast", "broadcast_index", "cast",
-    "ceil", "concat", "conv", "copy", "cos", "cosh", "div", "equal", "erf", "exp", "expm1", "floor",
-    "gather", "gather_elements", "gelu", "invert", "less", "less_equal", "log", "log1p", "matmul",
-    "maximum", "minimum", "mod", "mul", "negate", "normalize", "pad", "pool", "power", "reduce",
-    "relu", "rem", "reshape", "rint", "shift_left", "shift_right", "sigmoid", "sin", "sinh",
-    "softmax", "sqrt", "strided_slice", "sub", "tan", "tanh", "transpose", "where",
+    "PRIMITIVES", "Window", "absolute", "acos", "acosh", "add", "arg_reduce", "argsort", "asin",
+    "asinh", "atan", "atanh", "attention", "bit_and", "bit_or", "bit_xor", "bitcast", "broadcast",
+    "broadcast_index", "cast", "ceil", "concat", "conv", "copy", "cos", "cosh", "div", "equal",
+    "erf", "exp", "expm1", "floor", "gather", "gather_elements", "gelu", "invert", "less",
+    "less_equal", "log", "log1p", "matmul", "maximum", "minimum", "mod", "mul", "negate",
+    "normalize", "pad", "pool", "power", "reduce", "relu", "rem", "reshape", "rint", "scan",
+    "scatter", "shift_left", "shift_right", "sigmoid", "sin", "sinh", "softmax", "sqrt",
+    "strided_slice", "sub", "suppress", "tan", "tanh", "transpose", "where",
 ]  # fmt: skip

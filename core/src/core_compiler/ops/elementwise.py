@@ -9,7 +9,7 @@ from ..compute import Compute
 from ..dtypes import DType
 from ..graph import Op, Role
 from ..ir import Expr, Tensor
-from .base import PRIMITIVES, broadcast_index, broadcast_shape
+from .base import PRIMITIVES, broadcast_index, broadcast_shape, require
 
 
 def _elementwise(name: str, function: Callable[..., Expr]) -> Op:
@@ -37,7 +37,10 @@ def _divide(op: str, a: Expr, b: Expr) -> Expr:
 def _modulo(a: Expr, b: Expr) -> Expr:
     """The remainder that takes the divisor's sign."""
     rest = _divide("rem", a, b)
-    return ir.where(rest.ne(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    moved = ir.where(rest.ne(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    if not a.dtype.is_float:
+        return moved
+    return ir.where(rest.eq(0), ir.where(b < 0, ir.const(-0.0, a.dtype), 0), moved)
 
 
 def _shift(op: str, a: Expr, b: Expr) -> Expr:
@@ -48,6 +51,11 @@ def _shift(op: str, a: Expr, b: Expr) -> Expr:
 
 def _absolute(x: Expr) -> Expr:
     return ir.unary("fabs", x) if x.dtype.is_float else ir.where(x < 0, -x, x)
+
+
+def _bitcast(x: Expr, *, dtype: DType) -> Expr:
+    require(DType(dtype).size == x.dtype.size, f"{dtype} is of another size")
+    return ir.bitcast(x, dtype)
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -90,6 +98,7 @@ where = _elementwise("where", ir.where)
 
 copy = _elementwise("copy", lambda x: x)
 cast = _elementwise("cast", lambda x, *, dtype: x.cast(dtype))
+bitcast = _elementwise("bitcast", _bitcast)
 invert = _elementwise("invert", lambda x: ~x)
 negate = _elementwise("negate", lambda x: -x)
 absolute = _elementwise("absolute", _absolute)

@@ -10,6 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .. import ops
 from ..compute import strides_of
 from ..graph import INPUT, Graph, Role, Value
 from ..ir import Buffer, Tensor
@@ -98,6 +99,8 @@ def _joins(value: Value, reads: set[_Read], rides: bool) -> bool:
         return len(reads) <= 16 * len({r.group for r in reads}) and (
             not feeds_anchor or _is_strided(value)
         )
+    if value.op is ops.cast and value.size == 1 and not rides:
+        return all(read.leader is not Role.ANCHOR for read in reads)
     if len(reads) != 1 or role is Role.OPAQUE:
         return False
     (read,) = reads
@@ -120,7 +123,10 @@ def _riders(computed: list[Value], graph: Graph) -> set[Value]:
     riders: set[Value] = set()
     carriers: set[Value] = set()
     for value in computed:
-        if follows(value) and any(x in carriers and x.size == value.size for x in value.inputs):
+        # What widens a stored type is left to the reader, so that memory holds the narrow one.
+        widens = value.op is ops.cast and value.nbytes > value.inputs[0].nbytes
+        carried = any(x in carriers and x.size == value.size for x in value.inputs)
+        if follows(value) and carried and not widens:
             riders.add(value)
         carries = value in riders or value.op.role in (Role.REDUCTION, Role.ANCHOR)
         if carries and value not in results and all(map(follows, readers[value])):

@@ -24,10 +24,10 @@ class OnnxFrontend(cc.Frontend):
             return Path(model).suffix.lower() == ".onnx"
         return type(model).__name__ == "ModelProto"
 
-    def read(self, model: object, shapes: Mapping[str, cc.Shape]) -> cc.Graph:
-        from .model import read
+    def read(self, model: object, shapes: Mapping[str, cc.Shape]) -> cc.Traceable:
+        from .model import Model
 
-        return read(model, shapes)
+        return Model(model)
 
     def digest(self, model: Any) -> str | None:
         if not isinstance(model, str | os.PathLike):

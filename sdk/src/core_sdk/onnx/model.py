@@ -1,29 +1,82 @@
-"""A whole model: what it needs is checked at once, then its graph is lowered."""
+"""A whole model: everything that it needs is checked at once, before any of it is lowered."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import core_compiler as cc
 
-from . import operators as operators
-from .protos import Parser, dtype_of, load, opsets_of
-from .scope import Scope
+from .operators.ragged import Ragged
+from .protos import DTYPES, Node, Parser, Port, has_function, load, opsets_of, schema_of
+from .scope import Call, Scope
+from .table import OPERATORS
+
+OLDEST_OPSET = 7
 
 
-def read(model: object, shapes: Mapping[str, cc.Shape]) -> cc.Graph:
-    proto, path = load(model)
-    parser = Parser(path)
-    body, opsets = parser.graph(proto.graph), opsets_of(proto)
-    functions = {(f.domain, f.name, f.overload): parser.function(f) for f in proto.functions}
-    del proto
-    graph = cc.Graph()
-    for port in body.inputs:
-        shape = shapes.get(port.name, port.shape)
-        if shape is None or any(isinstance(n, str) for n in shape):
-            raise cc.InputError(f"input {port.name!r} has shape {shape}; fix it with shapes=")
-        graph.input(port.name, map(int, shape), dtype_of(port.code))
-    results = Scope(graph, functions, opsets).run(body, list(graph.inputs.values()))
-    for port, result in zip(body.outputs, results, strict=True):
-        graph.output(port.name, result if isinstance(result, cc.Value) else result.plain(None))
-    return graph
+class Model(cc.Traceable):
+    def __init__(self, source: object) -> None:
+        proto, path = load(source)
+        parser = Parser(path)
+        self.body, self.opsets = parser.graph(proto.graph), opsets_of(proto)
+        self.functions = {
+            (f.domain, f.name, f.overload): parser.function(f) for f in proto.functions
+        }
+        problems = {f"the type {name}": users for name, users in parser.unsupported.items()}
+        for body in (self.body, *self.functions.values()):
+            for node in body.walk():
+                if problem := self._problem(node, self.opsets | body.opsets):
+                    problems.setdefault(problem, []).append(node.name)
+        if problems:
+            lines = [f"  {problem}, in {_some(names)}" for problem, names in problems.items()]
+            raise cc.ModelError(
+                "\n".join([f"{path or 'the model'} uses what is not supported:", *lines])
+            )
+        for ports in (self.body.inputs, self.body.outputs):
+            if len({port.name for port in ports}) < len(ports):
+                raise cc.ModelError("two of the model's inputs, or of its outputs, have one name")
+        if untyped := [port.name for port in self.body.inputs if not port.code]:
+            raise cc.ModelError(f"the model gives no type for its input {_some(untyped)}")
+        self.inputs = tuple(map(_parameter, self.body.inputs))
+        self.outputs = tuple(map(_parameter, self.body.outputs))
+
+    def _problem(self, node: Node, opsets: Mapping[str, int]) -> str | None:
+        if (node.domain, node.op, node.overload) in self.functions:
+            return None
+        version = opsets.get(node.domain, 0)
+        schema = schema_of(node.domain, node.op, version)
+        if node.kind not in OPERATORS and not (schema and has_function(schema)):
+            return f"the operator {node.kind!r}"
+        if not schema:
+            return f"the operator {node.kind!r} at opset {version}, which does not have it"
+        if not node.domain and schema.since_version < _since(node.op, OLDEST_OPSET):
+            return f"opset {version} (onnx.version_converter can raise it to {OLDEST_OPSET})"
+        return None
+
+    def trace(self, trace: cc.Trace, arguments: Sequence[cc.Argument]) -> list[Any]:
+        scope = Scope(trace, self.functions, self.opsets)
+        results = scope.run(self.body, arguments)
+        end = Call(scope, Node("", "output", "", [], [], {}))
+        return [
+            cc.Sized(x.value, x.axis, x.size) if isinstance(x, Ragged) else end.plain(x)
+            for x in results
+        ]
+
+
+def _since(op: str, version: int) -> int:
+    schema = schema_of("", op, version)
+    return schema.since_version if schema else 0
+
+
+def _some(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - 5} more" if len(distinct) > 5 else ""
+    return ", ".join(map(repr, distinct[:5])) + more
+
+
+def _parameter(port: Port) -> cc.Parameter:
+    """Exporters give a sequence the shape of one of its elements, so that is not held to."""
+    dtype = DTYPES.get(port.code, cc.DType.FLOAT32)
+    shape = None if port.sequence else port.shape
+    return cc.Parameter(port.name, dtype, shape, port.sequence, port.optional)

@@ -302,3 +302,7 @@ def _type(x: cc.Value | list[cc.Value] | None) -> onnx.TypeProto:
     if x is None:
         return onnx.TypeProto()
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), x.shape)
+
+
+def has_function(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,14 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import Value, ops
 
-from .protos import Body, Node, Reference, defaults_of, function_of, schema_of
+from .protos import Body, Node, Reference, defaults_of, function_of, has_function, schema_of
 from .table import OPERATORS, Deferred
 from .tensors import between, cast, expect
 
 Functions = Mapping[tuple[str, str, str], Body]
+
+_MAX_DEPTH = 64
+"""Graphs and functions within each other."""
 
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, StopIteration)
 """What a lowering raises when a node's inputs or attributes break its operator's rules."""
@@ -26,28 +29,44 @@ class NodeError(cc.ModelError):
     """An error that already names its node."""
 
 
+def values_in(thing: Any) -> Iterator[Value]:
+    """The values of a tensor, a deferred tensor, or sequences of those."""
+    if isinstance(thing, Value):
+        yield thing
+    elif isinstance(thing, Deferred | list | tuple):
+        for part in thing.parts if isinstance(thing, Deferred) else thing:
+            yield from values_in(part)
+
+
 @dataclass
 class Scope:
-    """The names that a graph sees. `caller` is the node whose function this is, if any."""
+    """One graph being lowered. `outer` is the node that it belongs to, if any.
 
-    graph: cc.Graph
+    Within a function, `attrs` are the attributes that it was called with and `caller` its node's name.
+    """
+
+    trace: cc.Trace
     functions: Functions
     opsets: Mapping[str, int]
     names: ChainMap[str, Any] = field(default_factory=ChainMap)
     attrs: Mapping[str, Any] = field(default_factory=dict)
     caller: str = ""
+    outer: Call | None = None
+    depth: int = 0
+    body: Body | None = None
+    position: int = 0
 
     def run(self, body: Body, inputs: Sequence[Any]) -> list[Any]:
-        """The outputs of a graph within this one."""
+        expect(self.depth < _MAX_DEPTH, "functions call each other without end")
         expect(len(inputs) <= len(body.inputs), f"its graph takes {len(body.inputs)} inputs")
         given = dict.fromkeys(port.name for port in body.inputs)
         given |= dict(zip(given, inputs, strict=False))
-        names = self.names.new_child({"": None, **body.constants, **given})
-        inner = Scope(self.graph, self.functions, self.opsets, names, self.attrs, self.caller)
-        for node in body.nodes:
-            results = inner.lower(node)
-            names.update(pair for pair in zip(node.outputs, results, strict=False) if pair[0])
-        return inner.find(port.name for port in body.outputs)
+        self.body, self.names = body, self.names.new_child({"": None, **body.constants, **given})
+        for position, node in enumerate(body.nodes):
+            self.position = position
+            results = zip(node.outputs, self.lower(node), strict=False)
+            self.names.update((name, result) for name, result in results if name)
+        return self.find(port.name for port in body.outputs)
 
     def find(self, names: Iterable[str]) -> list[Any]:
         try:
@@ -66,10 +85,11 @@ class Scope:
             raise NodeError(f"{call}: {error}") from None
         except _MALFORMED as error:
             raise NodeError(f"{call}: its inputs or attributes are not valid ({error})") from error
-        for result in results:
-            for part in result.parts if isinstance(result, Deferred) else [result]:
-                if isinstance(part, Value) and not part.is_constant:
-                    part.label(call.name)
+        except MemoryError:
+            raise NodeError(f"{call}: its result is too large for this machine's memory") from None
+        for value in values_in(results):
+            if not value.is_constant:
+                value.label(call.name)
         return results
 
 
@@ -83,6 +103,8 @@ class Call:
         self.name = scope.caller or node.name
         self.opset = scope.opsets.get(node.domain, 0)
         self.outputs = len(node.outputs)
+        self.held: list[Any] = []
+        """What the lowering has made and will use after a question."""
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.node.kind})"
@@ -95,35 +117,63 @@ class Call:
         }
         attrs = {name: attr for name, attr in attrs.items() if attr is not None}
         if function := scope.functions.get((node.domain, node.op, node.overload)):
-            return self.expand(function, inputs, function.defaults | attrs)
+            return self._expand(function, inputs, function.defaults | attrs)
+        if node.kind == "Identity":
+            return tuple(inputs)
         if schema := schema_of(node.domain, node.op, self.opset):
             attrs = defaults_of(schema) | attrs
         keywords = {name.lower(): attr for name, attr in attrs.items()}
         for form in dict.fromkeys(type(x) for x in inputs if isinstance(x, Deferred)):
             if rule := form.rules.get(node.kind):
-                given = [x if isinstance(x, form) else self.plain(x) for x in inputs]
+                given = [
+                    x if isinstance(x, (form, *form.companions)) else self.plain(x) for x in inputs
+                ]
                 if (results := rule(self, *given, **keywords)) is not NotImplemented:
                     return results if isinstance(results, tuple) else (results,)
         inputs = [self.plain(x) for x in inputs]
         if lowering := OPERATORS.get(node.kind):
             if (results := lowering(self, *inputs, **keywords)) is not NotImplemented:
                 return results if isinstance(results, tuple) else (results,)
-        if not schema or not (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
+        if not schema or not has_function(schema):
             raise cc.ModelError("it is not supported")
-        return self.expand(function_of(schema, self.opset, node, attrs, inputs), inputs, attrs)
+        return self._expand(function_of(schema, self.opset, node, attrs, inputs), inputs, attrs)
 
-    def expand(self, body: Body, inputs: list[Any], attrs: Mapping[str, Any]) -> tuple[Any, ...]:
-        outer = self.scope
-        opsets = {**outer.opsets, **body.opsets}
-        scope = Scope(outer.graph, outer.functions, opsets, ChainMap(), attrs, self.name)
-        return tuple(scope.run(body, inputs))
+    def _expand(self, body: Body, inputs: list[Any], attrs: Mapping[str, Any]) -> tuple[Any, ...]:
+        opsets = {**self.scope.opsets, **body.opsets}
+        return tuple(
+            self.run(body, inputs, opsets=opsets, names=ChainMap(), attrs=attrs, caller=self.name)
+        )
+
+    def run(self, body: Body, inputs: Sequence[Any], **changes: Any) -> list[Any]:
+        """The outputs of a graph that belongs to this node."""
+        inner = replace(self.scope, outer=self, depth=self.scope.depth + 1, **changes)
+        return inner.run(body, inputs)
 
     def plain(self, x: Any) -> Any:
         return x.plain(self) if isinstance(x, Deferred) else x
 
+    def live(self) -> Iterator[Value]:
+        """The values that this node or a later one reads."""
+        scope = self.scope
+        assert scope.body
+        for name, thing in scope.names.maps[0].items():
+            if scope.body.last_reads.get(name, -1) >= scope.position:
+                yield from values_in(thing)
+        yield from values_in(self.held)
+        if scope.outer:
+            yield from scope.outer.live()
+
+    @property
+    def reason(self) -> str:
+        return f"{self} depends on a value that is known only at run time"
+
     def array(self, x: Any) -> cc.Array:
-        """The elements of an input or attribute that decides a shape."""
-        return x.array() if isinstance(x, Value) else np.asarray(x)
+        """The elements of an attribute, or of an input on which what follows is specialised."""
+        if isinstance(x := self.plain(x), Value):
+            if not x.size:
+                return np.empty(x.shape, x.dtype.numpy)
+            return self.scope.trace.ask(x, self.reason, self.live())
+        return np.asarray(x)
 
     def numbers(self, x: Any) -> list[Any]:
         return list(self.array(x).ravel().tolist())
@@ -136,10 +186,11 @@ class Call:
         if condition.is_constant:
             expect(condition.array().all(), problem)
         elif condition.size:
-            self.scope.graph.require(condition, f"{self}: {problem}")
+            self.scope.trace.require(condition.label(self.name), f"{self}: {problem}")
 
     def indices(self, x: Value, extent: int) -> Value:
         """`x`, checked to hold positions along an axis, which may count from its end."""
+        expect(x.dtype.is_integer, "indices must be integers")
         wide = x if x.dtype is cc.DType.INT32 and extent < 2**31 else cast(x, cc.DType.INT64)
         inside = between(wide, -extent, extent - 1)
         self.require(inside, f"an index is out of range for an axis of size {extent}")

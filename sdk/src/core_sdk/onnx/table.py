@@ -56,6 +56,8 @@ class Deferred(ABC):
     """
 
     rules: ClassVar[dict[str, Lowering]]
+    companions: ClassVar[tuple[type, ...]] = ()
+    """The other forms that its rules understand."""
 
     def __init_subclass__(cls) -> None:
         cls.rules = {}

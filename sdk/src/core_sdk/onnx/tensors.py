@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
@@ -39,9 +40,14 @@ def along(values: Any, axis: int, rank: int, dtype: DType = DType.INT64) -> Valu
     return cc.constant(array.reshape([array.size if a == axis % rank else 1 for a in range(rank)]))
 
 
+@functools.lru_cache(maxsize=64)
+def _counting(extent: int, axis: int, rank: int, dtype: DType) -> Value:
+    return along(np.arange(extent), axis, rank, dtype)
+
+
 def iota(shape: Sequence[int], axis: int, dtype: DType = DType.INT64) -> Value:
     """Each element's position along `axis`, in a form that broadcasts to `shape`."""
-    return along(np.arange(shape[axis]), axis, len(shape), dtype)
+    return _counting(shape[axis], axis % len(shape), len(shape), dtype)
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -121,6 +127,16 @@ def at(x: Value, axis: int, position: int) -> Value:
     return squeeze(narrow(x, axis, position, position + 1), axis)
 
 
+def step(x: Value, position: int) -> Value:
+    """`at(x, 0, position)`, with the position as data, so that a loop's steps share their kernels.
+
+    The position is stored twice because a constant of one element would become part of the code.
+    """
+    if x.is_constant or x.shape[0] == 1:
+        return at(x, 0, position)
+    return at(ops.gather(x, cc.constant([position] * 2, DType.INT32), axis=0), 0, 0)
+
+
 def flip(x: Value, *axes: int) -> Value:
     return select(x, {axis: range(x.shape[axis])[::-1] for axis in axes})
 
@@ -151,6 +167,26 @@ def pad(x: Value, pads: dict[int, tuple[int, int]], fill: Any = 0) -> Value:
 
 def reduce(x: Value, kind: Literal["sum", "prod", "max", "min"], *axes: int) -> Value:
     return ops.reduce(x, kind=kind, axes=sorted(set(axes_of(axes, x.rank))))
+
+
+def all_of(*conditions: Value) -> Value:
+    return functools.reduce(ops.bit_and, conditions)
+
+
+def argsort(x: Value, axis: int, count: int | None = None, *, descending: bool = False) -> Value:
+    last = move(x, axis, -1)
+    count = last.shape[-1] if count is None else count
+    order = ops.argsort(merge(last, 0, x.rank - 1), count=count, descending=descending)
+    return move(reshape(order, (*last.shape[:-1], count)), -1, axis)
+
+
+def put(x: Value, places: Value, updates: Value, kind: str = "set") -> Value:
+    """`x` with `updates` at the `places` along its first axis."""
+    if not updates.size:
+        return x
+    rows, news = merge(x, 1, x.rank), reshape(updates, (1, places.size, -1))
+    result = ops.scatter(unsqueeze(rows, 0), reshape(places, (1, -1, 1)), news, kind=kind)
+    return reshape(result, x.shape)
 
 
 def mean(x: Value, *axes: int) -> Value:

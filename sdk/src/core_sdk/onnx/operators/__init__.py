@@ -1,5 +1,20 @@
 """The lowerings, by family. Importing this fills `table.OPERATORS`."""
 
-from . import elementwise, indexing, linear, quantized, reductions, shapes, windows
-
-__all__ = ["elementwise", "indexing", "linear", "quantized", "reductions", "shapes", "windows"]
+from . import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    linear,
+    measures,
+    quantized,
+    ragged,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    selection,
+    sequences,
+    shapes,
+    spectra,
+    windows,
+)

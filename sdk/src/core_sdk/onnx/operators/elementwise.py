@@ -12,7 +12,7 @@ from core_compiler import DType, Value, ops
 from .. import tensors as t
 from ..protos import dtype_of
 from ..scope import Call
-from ..table import OPERATORS, operator
+from ..table import operator
 
 
 def _hard_sigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
@@ -88,7 +88,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "Sum": lambda *xs: functools.reduce(ops.add, xs),
     "Mean": lambda *xs: functools.reduce(ops.add, xs) / len(xs),
     "PRelu": lambda x, slope: _below_zero(x, x * slope),
-    "Mod": lambda a, b, fmod: (ops.rem if fmod else ops.mod)(a, b),
+    "Mod": lambda a, b, fmod=0: (ops.rem if fmod else ops.mod)(a, b),
     "BitShift": lambda a, b, direction: ops.PRIMITIVES[f"shift_{direction.lower()}"](a, b),
     "Cast": lambda x, to, saturate=1, round_mode="": t.cast(x, dtype_of(to)),
     "CastLike": lambda x, like, saturate=1, round_mode="": t.cast(x, like.dtype),
@@ -144,7 +144,12 @@ def dropout(
     return x, t.full(x.shape, 1, DType.BOOL if n.opset >= 10 else x.dtype)
 
 
-OPERATORS["Identity"] = lambda n, x: (x,)
+@operator("BitCast")
+def bitcast(n: Call, x: Value, *, to: int) -> Value:
+    dtype = dtype_of(to)
+    bits = t.cast(x, DType.UINT8) if x.dtype is DType.BOOL else x
+    return t.cast(ops.bitcast(bits, dtype=DType.UINT8 if dtype is DType.BOOL else dtype), dtype)
 
-POINTWISE = frozenset({*FORMULAS, *ACTIVATIONS, "Clip", "IsInf", "Pow"})
+
+POINTWISE = frozenset({*FORMULAS, *ACTIVATIONS, "BitCast", "Clip", "IsInf", "Pow"})
 """The operators whose inputs broadcast together, and meet only at one index."""

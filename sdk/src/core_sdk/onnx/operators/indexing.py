@@ -1,10 +1,18 @@
 """Operators that read or write at positions given by data."""
 
-from core_compiler import Value, ops
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import core_compiler as cc
+from core_compiler import DType, Value, ops
 
 from .. import tensors as t
 from ..scope import Call
 from ..table import operator
+from .windows import window_of
 
 
 @operator("Gather")
@@ -30,3 +38,153 @@ def _run(indices: Value, extent: int) -> range | None:
 def gather_elements(n: Call, x: Value, indices: Value, *, axis: int) -> Value:
     axis = t.axis_of(axis, x.rank)
     return ops.gather_elements(x, n.indices(indices, x.shape[axis]), axis=axis)
+
+
+def flat_places(n: Call, indices: Value, shape: cc.Shape) -> Value:
+    """Tuples of indices, along the last axis, as row-major positions within `shape`."""
+    places = t.full(indices.shape[:-1], 0, DType.INT64)
+    for axis, extent in enumerate(shape):
+        part = n.positions(t.at(indices, -1, axis), extent)
+        places = places * extent + part if axis else part
+    return places
+
+
+@operator("GatherND")
+def gather_nd(n: Call, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    stop = batch_dims + indices.shape[-1]
+    t.expect(stop <= x.rank, "the indices have more parts than the tensor has axes")
+    places = flat_places(n, indices, x.shape[batch_dims:stop])
+    if batch_dims:
+        batches = np.arange(math.prod(x.shape[:batch_dims])).reshape(x.shape[:batch_dims])
+        starts = cc.constant(batches * math.prod(x.shape[batch_dims:stop]))
+        places += t.unsqueeze(starts, *range(batch_dims, places.rank))
+    return ops.gather(t.merge(x, 0, stop), places, axis=0)
+
+
+def _scattered(
+    put: Callable[[Value, Value, str], Value], x: Value, updates: Value, how: str
+) -> Value:
+    if not updates.size:
+        return x
+    if how != "mean":
+        kind = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min"}[how]
+        return put(x, updates, kind)
+    wide = DType.INT64 if x.dtype.is_integer else x.dtype.accumulator
+    total = put(t.cast(x, wide), t.cast(updates, wide), "sum")
+    count = put(t.full(x.shape, 1, wide), t.full(updates.shape, 1, wide), "sum")
+    return t.cast((total if wide.is_float else total - ops.mod(total, count)) / count, x.dtype)
+
+
+@operator("ScatterND")
+def scatter_nd(
+    n: Call, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
+) -> Value:
+    stop = indices.shape[-1]
+    t.expect(updates.shape == indices.shape[:-1] + x.shape[stop:], "each index needs one update")
+    places = flat_places(n, indices, x.shape[:stop])
+
+    def put(data: Value, news: Value, kind: str) -> Value:
+        return t.reshape(t.put(t.merge(data, 0, stop), places, news, kind), x.shape)
+
+    return _scattered(put, x, updates, reduction)
+
+
+@operator("Scatter", "ScatterElements")
+def scatter_elements(
+    n: Call, x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
+) -> Value:
+    axis = t.axis_of(axis, x.rank)
+    spare = [x.shape[a] - indices.shape[a] for a in range(x.rank) if a != axis]
+    t.expect(
+        indices.shape == updates.shape and min(spare, default=0) >= 0, "the shapes do not agree"
+    )
+    places = n.positions(indices, x.shape[axis])
+
+    def lines(y: Value) -> Value:
+        return t.merge(t.merge(y, axis + 1, y.rank), 0, axis)
+
+    def put(data: Value, news: Value, kind: str) -> Value:
+        if not any(spare):
+            return t.reshape(ops.scatter(*map(lines, (data, places, news)), kind=kind), x.shape)
+        flat = t.full((), 0, DType.INT64)
+        for a, extent in enumerate(x.shape):
+            flat = flat * extent + (places if a == axis else t.iota(places.shape, a))
+        return t.reshape(t.put(t.reshape(data, [-1]), flat, news, kind), x.shape)
+
+    return _scattered(put, x, updates, reduction)
+
+
+@operator("TensorScatter")
+def tensor_scatter(
+    n: Call, cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str
+) -> Value:
+    axis = t.axis_of(axis, cache.rank)
+    room, count = cache.shape[axis], update.shape[axis]
+    start = t.per_channel(starts, cache.rank, 0) if starts else t.full((), 0, DType.INT64)
+    source = t.iota(cache.shape, axis) - start
+    if mode == "circular":
+        source = ops.mod(source, room)
+    else:
+        n.require(t.between(start, 0, room - count), "an update does not fit in the cache")
+    if not update.size:
+        return cache
+    moved = ops.gather_elements(update, t.broadcast(source, cache.shape), axis=axis)
+    return ops.where(t.between(source, 0, count - 1), moved, cache)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    n: Call, x: Value, indices: Value, shape: Value | None = None, **attrs: Any
+) -> Value:
+    window = window_of(x.shape[2:], **attrs)
+    axes = zip(x.shape[2:], window.strides, window.size, window.pads, strict=True)
+    sizes = (
+        n.numbers(shape)
+        if shape
+        else [*x.shape[:2], *((m - 1) * s + k - sum(p) for m, s, k, p in axes)]
+    )
+    total = math.prod(sizes)
+    n.require(t.between(indices, 0, total - 1), "an index is out of range")
+    return t.reshape(t.put(t.full([total], 0, x.dtype), indices, x), sizes)
+
+
+@operator("OneHot")
+def one_hot(n: Call, indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
+    count, hot = int(n.number(depth)), t.unsqueeze(t.cast(indices, DType.INT64), axis)
+    if n.opset >= 11:
+        hot = ops.where(ops.less(hot, 0), hot + count, hot)
+    chosen = ops.equal(hot, t.along(np.arange(count), axis, hot.rank))
+    return ops.where(chosen, t.at(values, 0, 1), t.at(values, 0, 0))
+
+
+@operator("ReverseSequence")
+def reverse_sequence(
+    n: Call, x: Value, lengths: Value, *, batch_axis: int, time_axis: int
+) -> Value:
+    n.require(t.between(lengths, 0, x.shape[time_axis]), "a length is out of range")
+    length, time = (
+        t.per_channel(t.cast(lengths, DType.INT64), x.rank, batch_axis),
+        t.iota(x.shape, time_axis),
+    )
+    source = ops.where(ops.less(time, length), length - 1 - time, time)
+    return ops.gather_elements(x, t.broadcast(source, x.shape), axis=time_axis)
+
+
+@operator("TopK")
+def top_k(
+    n: Call, x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int = 1
+) -> tuple[Value, Value]:
+    axis, count = t.axis_of(axis, x.rank), n.number(k)
+    t.expect(0 <= count <= x.shape[axis], f"it cannot take {count} of {x.shape[axis]} elements")
+    order = t.argsort(x, axis, count, descending=bool(largest))
+    return ops.gather_elements(x, order, axis=axis), order
+
+
+@operator("CumSum", "CumProd", wide=True)
+def accumulate(n: Call, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+    along, kind = t.axis_of(n.number(axis), x.rank), n.op[3:].lower()
+    x = t.flip(x, along) if reverse else x
+    if exclusive:
+        x = t.pad(x, {along: (1, -1)}, kind == "prod")
+    y = ops.scan(x, kind=kind, axis=along)
+    return t.flip(y, along) if reverse else y

@@ -41,7 +41,8 @@ class Quantized(Deferred):
     def centred(self) -> Value:
         if _is_zero(self.zero):
             return self.q
-        return t.cast(self.q, DType.INT32) + ops.negate(t.cast(self.zero, DType.INT32))
+        q, zero = t.cast(self.q, DType.INT32), t.cast(self.zero, DType.INT32)
+        return q + ops.negate(zero) if zero.is_constant else q - zero
 
     @property
     def narrow(self) -> bool:

@@ -68,6 +68,63 @@ def conv(n: Call, x: Value, weights: Value, bias: Value | None = None, **attrs: 
     return t.cast(y + t.per_channel(t.cast(bias, y.dtype), y.rank) if bias else y, x.dtype)
 
 
+@operator("ConvTranspose")
+def conv_transpose(
+    n: Call,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    group: int,
+    auto_pad: str,
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    **attrs: Any,
+) -> Value:
+    """Outputs at the same phase of the stride use the same taps, so each phase is a set of filters
+    of one ordinary convolution, whose results are then interleaved."""
+    spatial, rank = x.shape[2:], x.rank - 2
+    given = window_of(spatial, **{"kernel_shape": weights.shape[2:], **attrs})
+    t.expect(given.size == weights.shape[2:], "the weights must fit the window")
+    filters, strides = weights.shape[1], given.strides
+    taps, pads, dilations, crop = [], [], [], {}
+    for axis, (extent, stride, span) in enumerate(zip(spatial, strides, given.spans, strict=True)):
+        whole = (extent - 1) * stride + span + (output_padding[axis] if output_padding else 0)
+        before, size = given.pads[axis][0], whole - sum(given.pads[axis])
+        if output_shape or auto_pad.startswith("SAME"):
+            size = output_shape[axis - rank] if output_shape else extent * stride
+            before = max(halves(whole - size, auto_pad)[0], 0)
+        dilation = given.dilations[axis]
+        if stride > 1 and dilation > 1:
+            spaced = t.pad(t.unsqueeze(weights, axis + 3), {axis + 3: (0, dilation - 1)})
+            weights, dilation = t.narrow(t.merge(spaced, axis + 2, axis + 4), axis + 2, 0, span), 1
+        taps.append(-(-weights.shape[axis + 2] // stride))
+        weights = t.pad(weights, {axis + 2: (0, -weights.shape[axis + 2] % stride)})
+        reach = (taps[-1] - 1) * dilation
+        skipped = min(before // stride, reach)
+        pads.append((reach - skipped, max((before + size - 1) // stride - extent + 1, 0)))
+        dilations.append(dilation)
+        crop[axis + 1] = range(before - skipped * stride, before - skipped * stride + size)
+
+    pairs = [size for pair in zip(taps, strides, strict=True) for size in pair]
+    tap_axes = range(3, 3 + 2 * rank, 2)
+    split = t.flip(t.reshape(weights, (group, x.shape[1] // group, filters, *pairs)), *tap_axes)
+    phased = t.transpose(split, (*tap_axes, 1, 0, *(axis + 1 for axis in tap_axes), 2))
+    window = ops.Window(tuple(taps), (1,) * rank, tuple(pads), tuple(dilations))
+    y = ops.conv(
+        channels_last(x), t.merge(phased, rank + 1, phased.rank), window=window, groups=group
+    )
+    phases = (group, *strides, filters)
+    if bias:
+        spread = t.broadcast(t.reshape(bias, (group, *(1,) * rank, filters)), phases)
+        y += t.cast(t.reshape(spread, [-1]), y.dtype)
+    y = t.reshape(t.cast(y, x.dtype), (*y.shape[:-1], *phases))
+    woven = [axis for a in range(1, rank + 1) for axis in (a, a + rank + 1)]
+    sizes = [m * stride for m, stride in zip(y.shape[1:], strides, strict=False)]
+    y = t.reshape(t.transpose(y, (0, *woven, rank + 1, -1)), (x.shape[0], *sizes, group * filters))
+    return channels_first(t.select(y, crop))
+
+
 def _ceiled(window: ops.Window, spatial: cc.Shape, ceil_mode: int) -> ops.Window:
     """Pads for a last, partial window, unless that would start in the trailing padding."""
     if not ceil_mode:
@@ -99,6 +156,31 @@ def _taps(window: ops.Window, spatial: cc.Shape) -> list[cc.Array]:
     return [np.arange(n)[:, None] * s + np.arange(k) * d - p[0] for n, k, s, d, p in axes]
 
 
+def _sources(window: ops.Window, spatial: cc.Shape) -> tuple[cc.Array, cc.Array]:
+    """For each [*place, *tap], the flat input position under it, and whether that is not padding."""
+    rank = len(spatial)
+    taps = [
+        tap.reshape([tap.shape[a // rank] if a % rank == axis else 1 for a in range(2 * rank)])
+        for axis, tap in enumerate(_taps(window, spatial))
+    ]
+    inside = math.prod((tap >= 0) & (tap < size) for tap, size in zip(taps, spatial, strict=True))
+    return np.ravel_multi_index(taps, spatial, mode="clip"), np.asarray(inside, bool)
+
+
+@operator("Col2Im")
+def col2im(n: Call, x: Value, image: Value, block: Value, **attrs: Any) -> Value:
+    spatial, size = tuple(n.numbers(image)), n.numbers(block)
+    places, inside = _sources(window_of(spatial, size, **attrs), spatial)
+    plane, taps = math.prod(spatial), math.prod(size)
+    targets = np.where(inside, places, plane).reshape(-1, taps).T
+    batch, channels = x.shape[0], x.shape[1] // taps
+    columns = t.move(t.reshape(x, (batch * channels, targets.size)), 0, 1)
+    sums = t.put(
+        t.full((plane + 1, batch * channels), 0, x.dtype), cc.constant(targets), columns, "sum"
+    )
+    return t.reshape(t.move(t.narrow(sums, 0, 0, plane), 0, 1), (batch, channels, *spatial))
+
+
 @operator("MaxPool")
 def max_pool(
     n: Call, x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **attrs: Any
@@ -110,16 +192,11 @@ def max_pool(
         return (y,)
     # Each window's first greatest element, as a flat position in its plane.
     rank, plane = len(spatial), math.prod(spatial)
-    taps = [
-        tap.reshape([tap.shape[a // rank] if a % rank == axis else 1 for a in range(2 * rank)])
-        for axis, tap in enumerate(_taps(window, spatial))
-    ]
-    places = np.ravel_multi_index(taps, spatial, mode="clip")
-    inside = math.prod((tap >= 0) & (tap < size) for tap, size in zip(taps, spatial, strict=True))
+    places, inside = _sources(window, spatial)
     sources = cc.constant(places.reshape(*y.shape[2:], -1))
     under = ops.gather(t.merge(x, 2, x.rank), sources, axis=2)
     found = ops.bit_or(ops.equal(under, t.unsqueeze(y, -1)), t.is_nan(under))
-    found = ops.bit_and(found, cc.constant(np.reshape(inside, sources.shape), "bool"))
+    found = ops.bit_and(found, cc.constant(inside.reshape(sources.shape)))
     first = t.squeeze(t.reduce(ops.where(found, sources, plane - 1), "min", -1), -1)
     if storage_order:
         by_column = np.arange(plane).reshape(spatial[::-1]).T.ravel()

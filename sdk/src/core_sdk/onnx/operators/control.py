@@ -1,0 +1,142 @@
+"""If, Loop and Scan. What is known while tracing is unrolled; the rest is asked of each run."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import core_compiler as cc
+from core_compiler import DType, Value, ops
+
+from .. import tensors as t
+from ..protos import Body, Port, dtype_of
+from ..scope import Call, values_in
+from ..table import operator
+from .ragged import ragged
+
+_UNROLLED = 128
+"""The most iterations of a Loop that are unrolled, unless it works on sequences."""
+
+_ROOM = 16
+"""The iterations that a loop's outputs first have room for. It doubles as needed."""
+
+
+@operator("If")
+def branch(n: Call, condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+    return tuple(n.run(then_branch if n.number(t.reshape(condition, ())) else else_branch, []))
+
+
+def _stacked(rows: Sequence[Sequence[Value]], ports: Sequence[Port]) -> list[Value]:
+    """What the iterations gave, joined. If there were none, the declared types stand in."""
+    if rows:
+        return [t.stack(column, 0) for column in zip(*rows, strict=True)]
+    shapes = ([0, *(0 if isinstance(m, str) else m for m in port.shape or ())] for port in ports)
+    return [
+        t.full(shape, 0, dtype_of(port.code or 1))
+        for shape, port in zip(shapes, ports, strict=True)
+    ]
+
+
+@operator("Loop")
+def loop(
+    n: Call, count: Value | None = None, go: Value | None = None, *given: Any, body: Body
+) -> Any:
+    conditional, kept = go is not None, len(given)
+    count, go = count and t.reshape(count, ()), go or cc.constant(True)
+    state, ports = list(given), body.outputs[1 + kept :]
+    rows: list[list[Value]] = []
+    counter = cc.constant(0, DType.INT64)
+
+    def running() -> Value:
+        assert go
+        return t.reshape(ops.bit_and(go, ops.less(counter, count)) if count else go, ())
+
+    def iterate() -> list[Value]:
+        nonlocal go, state
+        again, *results = map(n.plain, n.run(body, [counter, go, *state]))
+        go, state = again if conditional else go, results[:kept]
+        return results[kept:]
+
+    sequences = any(isinstance(x, list) for x in state)
+    long = count and count.is_constant and n.number(count) > _UNROLLED
+    while running().is_constant and (sequences or len(rows) < (0 if long else _UNROLLED)):
+        if not n.number(running()):
+            return *state, *_stacked(rows, ports)
+        t.expect(count or len(rows) < _UNROLLED**2, "the loop does not end")
+        n.held = [state, rows]
+        rows.append(iterate())
+        counter = cc.constant(len(rows), DType.INT64)
+
+    t.expect(count or conditional, "the loop does not end")
+    outputs = _stacked(rows, ports) if rows else []
+    heads: defaultdict[object, cc.Loop] = defaultdict(cc.Loop)
+    while True:
+        n.held = []
+        form = tuple(len(x) if isinstance(x, list) else x and "tensor" for x in state)
+        carried = [counter, go, *values_in(state), *outputs]
+        answer, carried = n.scope.trace.iterate(heads[form], running(), carried, n.reason, n.live())
+        counter, go, *rest = carried
+        values = iter(rest)
+        state = [
+            [next(values) for _ in x] if isinstance(x, list) else x and next(values) for x in state
+        ]
+        outputs = list(values)
+        if not answer:
+            return *state, *([ragged(x, 0, counter) for x in outputs] or _stacked([], ports))
+        n.held = [carried]
+        row = iterate()
+        n.held += [go, state, row]
+        if not outputs:
+            outputs = [t.full((_ROOM, *x.shape), 0, x.dtype) for x in row]
+        elif n.number(ops.equal(counter, room := outputs[0].shape[0])):
+            outputs = [t.pad(x, {0: (0, max(room, _ROOM))}) for x in outputs]
+        t.expect(
+            [x.shape for x in row] == [x.shape[1:] for x in outputs], "an output changes shape"
+        )
+        outputs = [
+            ops.where(ops.equal(t.iota(whole.shape, 0), counter), x, whole)
+            for whole, x in zip(outputs, row, strict=True)
+        ]
+        counter += 1
+
+
+@operator("Scan")
+def scan(n: Call, *inputs: Any, body: Body, num_scan_inputs: int, **attrs: Any) -> tuple[Any, ...]:
+    if n.opset >= 9:
+        return _scan(n, inputs, body, num_scan_inputs, **attrs)
+    lengths, *batched = inputs
+    steps, batch = batched[-1].shape[1], batched[-1].shape[0]
+    kept, results = len(batched) - num_scan_inputs, []
+    for item, length in enumerate(n.numbers(lengths) if lengths else [steps] * batch):
+        own = [t.at(x, 0, item) for x in batched]
+        own[kept:] = [t.narrow(x, 0, 0, length) for x in own[kept:]]
+        found = _scan(
+            n, own, body, num_scan_inputs, scan_input_directions=attrs.get("directions", ())
+        )
+        results.append([*found[:kept], *(t.pad(x, {0: (0, steps - length)}) for x in found[kept:])])
+    return tuple(_stacked(results, body.outputs))
+
+
+def _scan(
+    n: Call, inputs: Sequence[Value], body: Body, scanned: int, **attrs: Any
+) -> tuple[Any, ...]:
+    def setting(name: str, number: int) -> int:
+        return int(attrs[f"scan_{name}"][number]) if attrs.get(f"scan_{name}") else 0
+
+    kept = len(inputs) - scanned
+    state = list(inputs[:kept])
+    sources = [t.move(x, setting("input_axes", i), 0) for i, x in enumerate(inputs[kept:])]
+    (steps,) = {x.shape[0] for x in sources}
+    rows: list[list[Value]] = []
+    for time in range(steps):
+        times = (
+            steps - 1 - time if setting("input_directions", i) else time for i in range(scanned)
+        )
+        n.held = [state, rows]
+        results = [*map(n.plain, n.run(body, [*state, *map(t.step, sources, times)]))]
+        state = results[:kept]
+        rows.append(results[kept:])
+    outputs = (
+        t.move(t.flip(x, 0) if setting("output_directions", i) else x, 0, setting("output_axes", i))
+        for i, x in enumerate(_stacked(rows, body.outputs[kept:]))
+    )
+    return *state, *outputs

@@ -124,3 +124,25 @@ def test_rows(seed):
         run("softmax.cpu", seed, graph, ops.softmax(x, axis=2, log=pick(False, True)))
     else:
         run("normalize.cpu", seed, graph, ops.normalize(x, axes=pick([2], [1, 2]), epsilon=1e-5))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_bottleneck(seed):
+    rng, pick = picker(seed)
+    graph, channels, wide = cc.Graph(), pick(3, 16), pick(96, 107)
+    x = graph.input("x", (pick(1, 2), pick(70, 81), pick(70, 77), channels))
+    window = pick(ops.Window.square(1), ops.Window.square(3, 1, 1))
+    x = ops.conv(x, random_array(rng, (*window.size, channels, wide)), window=window)
+    x = x + random_array(rng, (wide,))
+    window = random_window(pick, 2)
+    x = ops.conv(
+        x * ops.sigmoid(x), random_array(rng, (*window.size, 1, wide)), window=window, groups=wide
+    )
+    if pick(True, True, False):
+        x = ops.conv(
+            ops.relu(x), random_array(rng, (1, 1, wide, pick(16, 24))), window=ops.Window.square(1)
+        )
+    graph.output("y", x + graph.input("residual", x.shape))
+    target = f"llvm -mcpu={pick('haswell', 'x86-64')} -num-cores=2"
+    module = check_against_definition(graph, target, choose=sampled("bottleneck.cpu", rng))
+    assert [group.implementation for group in module.program.report.groups] == ["bottleneck.cpu"]

@@ -23,7 +23,6 @@ from .nodes import (
     Intrinsic,
     Operand,
     Register,
-    Scope,
     Var,
     intern,
     parse_type,
@@ -195,11 +194,17 @@ class Builder:
 
     def local(self, shape: Iterable[int], dtype: DType | str) -> Buffer:
         """Memory private to this task or thread."""
-        return self._allocate(shape, dtype, "local")
+        return self.allocate(Buffer("local", shape, dtype, "local"))
 
     def shared(self, shape: Iterable[int], dtype: DType | str) -> Buffer:
         """Memory common to the threads of this block."""
-        return self._allocate(shape, dtype, "shared")
+        return self.allocate(Buffer("shared", shape, dtype, "shared"))
+
+    def allocate(self, buffer: Buffer) -> Buffer:
+        """Gives a local or shared buffer its memory, for the rest of this block."""
+        buffer.name = self._name(buffer.scope)
+        self._add(Allocate(buffer))
+        return buffer
 
     def workspace(self, shape: Iterable[int], dtype: DType | str) -> Buffer:
         """Memory that passes values from one of this schedule's kernels to the next."""
@@ -244,11 +249,6 @@ class Builder:
             return self.let(call)
         self._add(Effect(call))
         return as_expr(True)
-
-    def _allocate(self, shape: Iterable[int], dtype: DType | str, scope: Scope) -> Buffer:
-        buffer = Buffer(self._name(scope), shape, dtype, scope)
-        self._add(Allocate(buffer))
-        return buffer
 
     def _name(self, stem: str) -> str:
         self._names += 1

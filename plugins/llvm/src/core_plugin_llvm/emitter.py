@@ -86,14 +86,17 @@ class Emitter(ExpressionEmitter):
         buffer, index, mask, lanes = stmt.buffer, stmt.index, stmt.mask, stmt.index.lanes
         value = stmt.value.cast(DType.UINT8) if buffer.dtype is DType.BOOL else stmt.value
         base, stride = ir.lane_stride(index) or (None, None)
-        if mask is not None and mask.lanes == 1:
+        has_masks = "avx512f" in self.toolchain.features and stride == 1
+        if mask is not None and mask.lanes == 1 and not has_masks:
             self._branch(ir.If(mask, [ir.Store(buffer, index, stmt.value)]))
         elif base is not None and (stride == 1 or lanes == 1):
             pointer, align = self.pointer(buffer, base), self.alignment(buffer, index)
             if mask is None:
                 self.line(f"store {self.typed(value)}, ptr {pointer}, align {align}")
             else:
-                operands = f"{self.typed(value)}, ptr align {align} {pointer}, {self.typed(mask)}"
+                operands = (
+                    f"{self.typed(value)}, ptr align {align} {pointer}, {self.typed(mask, lanes)}"
+                )
                 self.line(f"call void @llvm.masked.store({operands})")
         elif base is not None and stride is not None and mask is None:
             for n in range(lanes):

@@ -65,7 +65,8 @@ class ExpressionEmitter:
         """The scope from which on an expression can be computed."""
         self.fleeting: dict[object, str] = {}
         """The impure values of the present statement."""
-        self._floor = 0
+        self._floor = -1
+        """The scope being written to, counted from the end."""
         self._count = 0
 
     # Types and instructions
@@ -88,7 +89,7 @@ class ExpressionEmitter:
         return f"{stem}{self._count}"
 
     def line(self, text: str) -> None:
-        self.scopes[self._floor or -1].lines.append(text)
+        self.scopes[self._floor].lines.append(text)
 
     def instruction(self, text: str) -> str:
         name = self.fresh()
@@ -113,22 +114,19 @@ class ExpressionEmitter:
             return f"splat ({self.element(x.dtype, x.lanes)} {_literal(x.args[0])})"
         if isinstance(x, ir.Lane):
             return f"<{', '.join(f'{self.vector_index} {n}' for n in range(x.lanes))}>"
-        if known := self.fleeting.get(x) or next(
-            filter(None, (s.values.get(x) for s in self.scopes)), None
-        ):
+        visible = (scope.values for scope in self.scopes[: len(self.scopes) + 1 + self._floor])
+        if known := next(filter(None, (values.get(x) for values in visible)), self.fleeting.get(x)):
             return known
         outer, self._floor = self._floor, self._home(x)
         name = self._compute(x)
-        (self.scopes[self._floor or -1].values if x.pure else self.fleeting)[x] = name
+        (self.scopes[self._floor].values if x.pure else self.fleeting)[x] = name
         self._floor = outer
         return name
 
     def _home(self, x: Expr) -> int:
-        """The scope in which to compute `x`, counted from the end; 0 for the innermost."""
+        """The scope in which to compute `x`, counted from the end."""
         if x.lanes == 1 and x.pure:
-            for number in range(
-                self._depth(x) + 1, len(self.scopes) + self._floor + (self._floor < 0)
-            ):
+            for number in range(self._depth(x) + 1, len(self.scopes) + 1 + self._floor):
                 if self.scopes[number].is_loop:
                     return number - 1 - len(self.scopes)
         return self._floor

@@ -2,7 +2,7 @@
 
 import core_compiler as cc
 
-from . import attention, depthwise, product, rows, vectors, winograd
+from . import attention, bottleneck, depthwise, product, rows, vectors, winograd
 from .signs import match_signs
 from .tile import Dot, Tile, dot_intrinsic
 
@@ -13,9 +13,13 @@ STRATEGIES = [
     cc.Strategy("conv", "cpu", product.conv, check=product.check),
     cc.Strategy("conv", "cpu", winograd.winograd, priority=5, check=winograd.check),
     cc.Strategy("conv", "cpu", depthwise.depthwise, priority=5, check=depthwise.check),
+    cc.Strategy("bottleneck", "cpu", bottleneck.schedule),
     cc.Strategy("attention", "cpu", attention.attention, check=attention.check),
     cc.Strategy("softmax", "cpu", rows.softmax, check=rows.check),
     cc.Strategy("normalize", "cpu", rows.normalize, check=rows.check),
     cc.Strategy(cc.ANY_OP, "cpu", vectors.vectors, priority=-10, check=vectors.has_formula),
 ]
-PASSES = [cc.Pass("signs.cpu", "lower", match_signs, key="cpu")]
+PASSES = [
+    cc.Pass("signs.cpu", "lower", match_signs, key="cpu"),
+    cc.Pass("bottlenecks.cpu", "lower", bottleneck.fuse_bottlenecks, key="cpu", priority=-10),
+]

@@ -58,7 +58,6 @@ def filter_row(
     row: Expr,
     read: Callable[[Expr, Expr, Expr], Expr],
     weights: Tensor,
-    first_channel: Expr | int,
     write: Callable[[Expr, Expr, Expr], None],
     *,
     pixels: int,
@@ -79,7 +78,7 @@ def filter_row(
             totals = [k.register(ir.const(0, weights.dtype), c.lanes) for _ in range(length)]
             for i in k.range(*taps):
                 y = k.assume(top + i * down, 0, shape[0] - 1)
-                factors = [k.let(weights[i, j, 0, first_channel + c]) for j in range(wide)]
+                factors = [k.let(weights[i, j, 0, c]) for j in range(wide)]
                 uses: dict[int, list[tuple[ir.Register, Expr]]] = {}
                 for n, total in enumerate(totals):
                     for j, factor in enumerate(factors):
@@ -124,7 +123,6 @@ def depthwise(k: ir.Builder, w: cc.Workload, *, pixels: int) -> None:
             row,
             read,
             weights,
-            0,
             write,
             pixels=pixels,
             lanes=lanes_for(machine, w.dtype),

@@ -88,6 +88,10 @@ class Tile:
         """(row, vector, total)"""
         return ((i, j, total) for i, row in enumerate(self.totals) for j, total in enumerate(row))
 
+    def load(self, total: Callable[[int, int], Expr]) -> None:
+        for i, j, register in self:
+            self.k.set(register, total(i, j))
+
     def multiply(self, left: Callable[[int], Expr], right: Callable[[int], Expr]) -> None:
         """Adds the outer product of each row's `left` elements and each `right` vector."""
         k = self.k

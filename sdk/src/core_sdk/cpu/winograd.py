@@ -173,8 +173,7 @@ def winograd(
             for i, line in enumerate(algebra.output_transform(grid, k.let)):
                 for j, value in enumerate(line):
                     place = (row * height + i, column * width + j)
-                    with k.when(ir.inside(place, w.shape[1:3])):
-                        w.store(k, (image, *place, first + f), value)
+                    w.store(k, (image, *place, first + f), value, ir.inside(place, w.shape[1:3]))
 
     def tiles_of(part: Expr) -> Iterator[tuple[Expr, Expr]]:
         for slot in k.range(ir.minimum(tiles - part * (block * rows), block * rows)):

@@ -146,3 +146,14 @@ def test_bottleneck(seed):
     target = f"llvm -mcpu={pick('haswell', 'x86-64')} -num-cores=2"
     module = check_against_definition(graph, target, choose=sampled("bottleneck.cpu", rng))
     assert [group.implementation for group in module.program.report.groups] == ["bottleneck.cpu"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_transposes_and_concatenation(seed):
+    rng, pick = picker(seed)
+    graph, dtype = cc.Graph(), pick("float32", "int8", "float64", "bool")
+    shape, axes = [pick(1, 9, 16, 37) for _ in range(3)], tuple(rng.permutation(3))
+    x = ops.transpose(graph.input("x", shape, dtype), axes=axes)
+    graph.output("moved", x)
+    graph.output("joined", ops.concat(x, graph.input("y", x.shape, dtype), x, axis=pick(0, 1, 2)))
+    check_against_definition(graph, TARGETS[seed % 3])

@@ -17,6 +17,7 @@ STRATEGIES = [
     cc.Strategy("attention", "cpu", attention.attention, check=attention.check),
     cc.Strategy("softmax", "cpu", rows.softmax, check=rows.check),
     cc.Strategy("normalize", "cpu", rows.normalize, check=rows.check),
+    cc.Strategy("concat", "cpu", vectors.concat),
     cc.Strategy(cc.ANY_OP, "cpu", vectors.vectors, priority=-10, check=vectors.has_formula),
 ]
 PASSES = [

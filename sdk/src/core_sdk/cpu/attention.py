@@ -68,11 +68,7 @@ def attention(k: ir.Builder, w: cc.Workload, *, vectors: int) -> None:
                         square = [
                             ir.splat(read(x, row, first + ir.lane(wide)), wide) for row in rows
                         ]
-                        full = [
-                            ir.shuffle([row], [min(n, wide - 1) for n in range(lanes)])
-                            for row in square
-                        ]
-                        for n, column in enumerate(transposed(full, k.let)[:wide]):
+                        for n, column in enumerate(transposed(k, square, lanes)):
                             k.store(
                                 buffer, (first + n, j * lanes + ir.lane(lanes)), column * factor
                             )
@@ -95,16 +91,9 @@ def attention(k: ir.Builder, w: cc.Workload, *, vectors: int) -> None:
 
             for row, tall in k.tiles(size, lanes):
                 for first, wide in k.tiles(features, lanes):
-                    square = [
-                        results[first + min(n, wide - 1), row + ir.lane(lanes)]
-                        for n in range(lanes)
-                    ]
-                    for i, line in enumerate(transposed(square, k.let)[:tall]):
-                        w.store(
-                            k,
-                            (*batch, start + row + i, first + ir.lane(wide)),
-                            ir.lanes_of(line, 0, wide),
-                        )
+                    square = [results[first + n, row + ir.lane(tall)] for n in range(wide)]
+                    for i, line in enumerate(transposed(k, square, lanes)):
+                        w.store(k, (*batch, start + row + i, first + ir.lane(wide)), line)
 
 
 def _exponentiate(k: ir.Builder, scores: Buffer, lanes: int) -> Buffer:

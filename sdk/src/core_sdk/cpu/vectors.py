@@ -78,6 +78,13 @@ def fill(
             for index in k.parallel(*shape):
                 store(index, reduce_along(k, tensor, index, lanes))
             return
+    if (
+        not tensor.reduction
+        and cost(split) >= 1
+        and (axis := _reading_axis(tensor, lanes)) is not None
+    ):
+        _fill_transposing(k, tensor, store, axis, lanes)
+        return
     budget = max(_TASK // max(math.prod(tensor.extents), 1), lanes)
     for index in _vector_tasks(k, shape, split, lanes, budget):
         store(index, element(k, tensor, index))
@@ -147,15 +154,45 @@ def stage(k: ir.Builder, machine: cc.Machine, tensor: cc.Compute) -> ir.Buffer:
     return tensor.stage
 
 
-def transposed(rows: Sequence[Expr], keep: Callable[[Expr], Expr]) -> list[Expr]:
-    """The columns of a square of vectors whose side is a power of two, by log2(side) zips."""
-    side = len(rows)
+def transposed(k: ir.Builder, rows: Sequence[Expr], side: int) -> list[Expr]:
+    """The columns of some vectors, by log2(side) rounds of zips; `side` covers both dimensions."""
+    tall, wide = len(rows), rows[0].lanes
+    padded = [k.let(ir.shuffle([row], [min(n, wide - 1) for n in range(side)])) for row in rows]
+    padded += padded[-1:] * (side - tall)
     zips = [[start + n // 2 + n % 2 * side for n in range(side)] for start in (0, side // 2)]
-    rows = list(map(keep, rows))
     for _ in range(side.bit_length() - 1):
-        pairs = zip(rows, rows[side // 2 :], strict=False)
-        rows = [keep(ir.shuffle(pair, picks)) for pair in pairs for picks in zips]
-    return list(rows)
+        pairs = zip(padded, padded[side // 2 :], strict=False)
+        padded = [k.let(ir.shuffle(pair, picks)) for pair in pairs for picks in zips]
+    return [ir.lanes_of(column, 0, tall) for column in padded[:wide]]
+
+
+def _reading_axis(tensor: cc.Compute, lanes: int) -> int | None:
+    """An axis other than the last along which every load is contiguous, as in a transpose."""
+    for axis in reversed(range(tensor.rank - 1)):
+        index = list(ir.counters(tensor.shape))
+        index[axis] = _sample(tensor.shape[axis : axis + 1], 0, lanes)[0]
+        if 2 * min(tensor.shape[axis], tensor.shape[-1]) >= lanes > 1 and not scattered(
+            tensor[index]
+        ):
+            return axis
+    return None
+
+
+def _fill_transposing(
+    k: ir.Builder, tensor: cc.Compute, store: Store, axis: int, lanes: int
+) -> None:
+    """Reads squares in vectors along `axis`, and writes them in vectors along the last axis."""
+    *leading, length = tensor.shape
+    leading[axis] = -(-leading[axis] // lanes)
+    for index in k.parallel(*leading):
+        before, after = index[:axis], index[axis + 1 :]
+        for row, tall in k.tile(index[axis], tensor.shape[axis], lanes):
+            for start, wide in k.tiles(length, lanes):
+                reads = (
+                    tensor[(*before, row + ir.lane(tall), *after, start + n)] for n in range(wide)
+                )
+                for n, line in enumerate(transposed(k, [ir.splat(x, tall) for x in reads], lanes)):
+                    store((*before, row + n, *after, start + ir.lane(wide)), line)
 
 
 def has_formula(w: cc.Workload) -> str | None:
@@ -168,3 +205,23 @@ def vectors(k: ir.Builder, w: cc.Workload) -> None:
     for step in w.definition.stages:
         stage(k, w.target.machine, step.definition)
     fill(k, w.target.machine, w.definition, partial(w.store, k), w.finish)
+
+
+@cc.schedule("concat.cpu")
+def concat(k: ir.Builder, w: cc.Workload) -> None:
+    """A plain copy for each part, where the definition would try every part at every element."""
+    axis, start = w.attrs["axis"], 0
+    for part in w.inputs:
+
+        def placed(index: Index) -> Index:
+            return (*index[:axis], index[axis] + start, *index[axis + 1 :])
+
+        copy = cc.Compute(part.shape, lambda *i: part[i])
+        fill(
+            k,
+            w.target.machine,
+            copy,
+            lambda i, x: w.store(k, placed(i), x),
+            lambda i, x: w.finish(placed(i), x),
+        )
+        start += part.shape[axis]

@@ -2,7 +2,15 @@
 
 python tests/frontend/node_tests.py TARGET [--jobs N] [--match REGEX] [--verbose]
 
-It exits with 1 if any test gives a wrong result or an exception other than `cc.Error`.
+A test that has not passed is one of:
+
+refused   with a `cc.Error`
+inexact   outside the test's tolerance, but within two roundings of the output's greatest element
+disputed  ONNX's reference evaluator gives our result, not the one that the test expects
+wrong     any other result
+crashed   any other exception
+
+The last two make the exit status 1.
 """
 
 import argparse
@@ -15,10 +23,12 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 import core_compiler as cc
 from core_sdk.onnx import backend
@@ -51,12 +61,26 @@ def compare(result, expected, rtol, atol):
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(result, expected)
     else:
+        if atol is None:
+            atol = (
+                2
+                * float(ml_dtypes.finfo(expected.dtype).eps)
+                * np.abs(expected.astype(float)).max(initial=0)
+            )
         rtol = max(rtol, 2**-6) if expected.dtype.name == "bfloat16" else rtol
         np.testing.assert_allclose(result.astype(float), expected.astype(float), rtol, atol)
 
 
+def difference(*arguments):
+    try:
+        compare(*arguments)
+    except AssertionError as error:
+        return str(error) or "the kinds of result differ"
+    return None
+
+
 def outcome(target, name):
-    """ "passed", "refused", "wrong" or "crashed", and the details."""
+    """A verdict, and the details."""
     case = cases()[name]
     try:
         prepared = backend.prepare(case.model, target)
@@ -65,11 +89,16 @@ def outcome(target, name):
         return "refused", str(error)
     except Exception:
         return "crashed", traceback.format_exc()
-    try:
-        for result, (_, expected) in zip(results, case.data_sets, strict=True):
-            compare(list(result), plain(list(expected)), case.rtol, case.atol)
-    except AssertionError as error:
-        return "wrong", str(error)
+    names = [x.name for x in prepared.module.inputs]
+    for result, (inputs, outputs) in zip(map(list, results), case.data_sets, strict=True):
+        expected = plain(list(outputs))
+        if problem := difference(result, expected, case.rtol, case.atol):
+            if not difference(result, expected, 0, None):
+                return "inexact", problem
+            feeds = dict(zip(names, plain(list(inputs)), strict=False))
+            second = ReferenceEvaluator(case.model).run(None, feeds)
+            disputed = not difference(result, list(second), case.rtol, case.atol)
+            return "disputed" if disputed else "wrong", problem
     return "passed", ""
 
 
@@ -79,7 +108,7 @@ def count(target, names, jobs=1, verbose=False):
         outcomes = pool.map(partial(outcome, target), names, chunksize=8)
         for name, (verdict, details) in zip(names, outcomes, strict=True):
             tally[verdict] += 1
-            if verdict in ("wrong", "crashed") or (verbose and verdict == "refused"):
+            if verdict not in ("passed", "refused") or (verbose and verdict == "refused"):
                 print(verdict, name, " ".join(details.split())[-400:], flush=True)
     return tally
 

@@ -64,13 +64,22 @@ def exponentials(x: Tensor, axis: int) -> tuple[Compute, Compute]:
 def softmax(x: Tensor, *, axis: int, log: bool = False) -> Compute:
     require_axes(x, [axis])
     shifted, total = exponentials(x, axis)
-
-    def element(*i: Expr) -> Expr:
-        if log:
-            return (shifted[i] - ir.unary("log", beside(total, i))).cast(x.dtype)
-        return (ir.unary("exp", shifted[i]) * (1 / beside(total, i))).cast(x.dtype)
-
-    return Compute(x.shape, element)
+    if not log:
+        return Compute(
+            x.shape, lambda *i: (ir.unary("exp", shifted[i]) * (1 / beside(total, i))).cast(x.dtype)
+        )
+    # The peak's own 1 is kept out of the sum, where it would swamp small probabilities.
+    peaks = over(x.shape, (axis,), "sum", lambda i: shifted[i].eq(0).cast(shifted.dtype))
+    rest = over(
+        x.shape,
+        (axis,),
+        "sum",
+        lambda i: ir.where(shifted[i].eq(0), 0, ir.unary("exp", shifted[i])),
+    )
+    excess = Compute(rest.shape, lambda *i: rest[i] + (peaks[i] - 1))
+    return Compute(
+        x.shape, lambda *i: (shifted[i] - ir.unary("log1p", beside(excess, i))).cast(x.dtype)
+    )
 
 
 @primitive(Role.ANCHOR)

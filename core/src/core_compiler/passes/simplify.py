@@ -34,6 +34,8 @@ def drop_identity(value: Value, _: Readers) -> Value | None:
     x, attrs = value.inputs[0], value.attrs
     if value.op is ops.concat and not all(part.size for part in value.inputs):
         return value.with_inputs(*(part for part in value.inputs if part.size))
+    if value.op is ops.where and x.is_constant and (known := x.array()).all() == known.any():
+        return ops.broadcast(value.inputs[1 if known.any() else 2], shape=value.shape)
     if (x.shape, x.dtype) != (value.shape, value.dtype):
         return None
     unchanged = (

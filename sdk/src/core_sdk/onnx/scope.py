@@ -12,7 +12,7 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import Value, ops
 
-from .protos import Body, Node, Reference, defaults_of, function_of, has_function, schema_of
+from .protos import Body, Node, Port, Reference, defaults_of, function_of, has_function, schema_of
 from .table import OPERATORS, Deferred
 from .tensors import between, cast, expect
 
@@ -140,6 +140,8 @@ class Call:
 
     def _expand(self, body: Body, inputs: list[Any], attrs: Mapping[str, Any]) -> tuple[Any, ...]:
         opsets = {**self.scope.opsets, **body.opsets}
+        used = zip(body.outputs, self.node.outputs, strict=False)
+        body = replace(body, outputs=[port if name else Port("") for port, name in used])
         return tuple(
             self.run(body, inputs, opsets=opsets, names=ChainMap(), attrs=attrs, caller=self.name)
         )

@@ -25,11 +25,12 @@ def match_attention(value: Value, readers: Mapping[Value, int]) -> Value | None:
         return None
     operand, v = value.inputs
     weights = uncast(operand)
-    guarded = _without_nan(weights) if readers.get(weights) == 1 else None
+    zeroed, guarded = _zeroing(weights) if readers.get(weights) == 1 else (None, None)
     softmax = uncast(guarded or weights)
     if softmax.op is not ops.softmax or softmax.attrs != {"axis": softmax.rank - 1, "log": False}:
         return None
-    if readers.get(operand) != 1 or readers.get(guarded or softmax) != (3 if guarded else 1):
+    tested = bool(guarded and not zeroed)
+    if readers.get(operand) != 1 or readers.get(guarded or softmax) != (3 if tested else 1):
         return None
     scores = _scores(softmax.inputs[0], readers, _MAX_STEPS)
     if not scores or scores.product.shape != softmax.shape:
@@ -45,17 +46,22 @@ def match_attention(value: Value, readers: Mapping[Value, int]) -> Value | None:
     result.origin = (*scores.product.origin, *softmax.origin, *value.origin)
     if not guarded:
         return result
-    # A softmax spoils whole rows, and the guard zeroes those: they give 0 * v, NaN only if v has one.
+    # A row of zero weights gives 0 * v, which is NaN only if v is not finite. A softmax that has one
+    # NaN has a whole row of them.
     nothing = ops.reduce(v * 0, kind="sum", axes=[v.rank - 2])
-    return ops.where(ops.equal(result, result), result, nothing)
+    return ops.where(zeroed or ops.invert(ops.equal(result, result)), nothing, result)
 
 
-def _without_nan(x: Value) -> Value | None:
-    """The y of where(isnan(y), 0, y)."""
-    if x.op is not ops.where or cc.scalar(x.inputs[1]) != 0 or x.inputs[0].op is not ops.invert:
-        return None
-    (test,), y = x.inputs[0].inputs, x.inputs[2]
-    return y if test.op is ops.equal and test.inputs == (y, y) and y.shape == x.shape else None
+def _zeroing(x: Value) -> tuple[Value | None, Value | None]:
+    """The rows and y of where(rows, 0, y), or just the y of where(isnan(y), 0, y)."""
+    if x.op is not ops.where or cc.scalar(x.inputs[1]) != 0 or x.inputs[2].shape != x.shape:
+        return None, None
+    condition, _, y = x.inputs
+    if condition.shape[-1:] == (1,):
+        return condition, y
+    test = condition.inputs[0] if condition.op is ops.invert else condition
+    is_nan = test is not condition and test.op is ops.equal and test.inputs == (y, y)
+    return None, y if is_nan else None
 
 
 def _scores(x: Value, readers: Mapping[Value, int], steps: int) -> _Scores | None:

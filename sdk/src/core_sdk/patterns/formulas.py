@@ -1,4 +1,4 @@
-"""Layer and RMS normalisation, and GELU, however their products are bracketed."""
+"""Layer and RMS normalisation, softmax and GELU, however their products are bracketed."""
 
 import math
 from collections.abc import Mapping
@@ -31,17 +31,17 @@ def _close(number: float, expected: float, dtype: cc.DType) -> bool:
 
 
 def _like(result: Value, value: Value) -> Value | None:
-    return ops.cast(result, dtype=value.dtype) if result.shape == value.shape else None
+    if result.shape != value.shape:
+        return None
+    return result if result.dtype is value.dtype else ops.cast(result, dtype=value.dtype)
 
 
 def _averaged(x: Value) -> tuple[Value, cc.Shape] | None:
     """The tensor and the axes of which `x` is the mean."""
     total, factor = unscaled(x)
-    if total.op is not ops.reduce or total.attrs["kind"] != "sum" or not total.dtype.is_float:
+    if not (summed := _reduced(total, "sum")) or not total.dtype.is_float:
         return None
-    (source,) = total.inputs
-    is_mean = _close(factor * source.size, total.size, total.dtype)
-    return (uncast(source), total.attrs["axes"]) if is_mean else None
+    return summed if _close(factor * summed[0].size, total.size, total.dtype) else None
 
 
 def _under_root(divisor: Value, inverted: bool) -> Value | None:
@@ -74,6 +74,31 @@ def match_normalize(value: Value, _: Mapping[Value, int]) -> Value | None:
         x = ops.cast(y.inputs[0] if center else y, dtype=value.dtype)
         return _like(ops.normalize(x, axes=axes, epsilon=epsilon, center=center), value)
     return None
+
+
+def _reduced(x: Value, kind: str) -> tuple[Value, cc.Shape] | None:
+    x = uncast(x)
+    is_kind = x.op is ops.reduce and x.attrs["kind"] == kind
+    return (uncast(x.inputs[0]), x.attrs["axes"]) if is_kind else None
+
+
+def match_softmax(value: Value, _: Mapping[Value, int]) -> Value | None:
+    """exp(y) / sum(exp(y)), or y - log(sum(exp(y))), where y is x - max(x)."""
+    if value.op not in (ops.div, ops.sub):
+        return None
+    first, total = map(uncast, value.inputs)
+    if log := value.op is ops.sub:
+        if total.op is not ops.log:
+            return None
+        total = total.inputs[0]
+    if not (summed := _reduced(total, "sum")) or summed[0].op is not ops.exp:
+        return None
+    (powers, axes), y = summed, uncast(summed[0].inputs[0])
+    if first is not (y if log else powers) or y.op is not ops.sub or len(axes) != 1:
+        return None
+    if _reduced(y.inputs[1], "max") != (uncast(y.inputs[0]), axes):
+        return None
+    return _like(ops.softmax(y.inputs[0], axis=axes[0], log=log), value)
 
 
 def match_gelu(value: Value, _: Mapping[Value, int]) -> Value | None:

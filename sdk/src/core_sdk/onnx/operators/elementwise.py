@@ -31,7 +31,7 @@ def _gelu(x: Value, approximate: str) -> Value:
     if approximate == "none":
         return ops.gelu(x)
     t.expect(approximate == "tanh", f"there is no approximation {approximate!r}")
-    return x * (ops.tanh((x * x * 0.044715 + 1) * x * math.sqrt(2 / math.pi)) * 0.5 + 0.5)
+    return x * ops.sigmoid((x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi))
 
 
 def _sign(x: Value) -> Value:

@@ -27,8 +27,8 @@ def gemm(
     transa: int,
     transb: int,
 ) -> Value:
-    t.expect(a.rank == b.rank == 2, "it takes two matrices")
-    y = t.matmul(t.move(a, 0, transa), t.move(b, 0, transb))
+    t.expect(a.rank and b.rank == 2, "it takes vectors and a matrix")
+    y = t.matmul(t.move(a, -1, -2) if transa and a.rank > 1 else a, t.move(b, 0, bool(transb)))
     if y.dtype.is_integer and (alpha % 1 or beta % 1):
         y = t.cast(y, DType.FLOAT64)
     y = y * alpha if alpha != 1 else y

@@ -241,7 +241,7 @@ def matmul(n: Call, a: Quantized, b: Quantized) -> Any:
 
 @Quantized.rule("Gemm")
 def gemm(n: Call, a: Quantized, b: Quantized, c: Any = None, **attrs: Any) -> Any:
-    if not _narrow(a, b) or attrs["alpha"] != 1 or attrs["beta"] != 1:
+    if not _narrow(a, b) or (a.q.rank, attrs["alpha"], attrs["beta"]) != (2, 1, 1):
         return NotImplemented
     a, b = (transpose(n, x) if attrs[flag] else x for x, flag in ((a, "transa"), (b, "transb")))
     y = matmul(n, a, b)

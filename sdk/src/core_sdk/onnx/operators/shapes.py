@@ -31,7 +31,7 @@ def constant_of_shape(n: Call, shape: Value, *, value: Value | None = None) -> V
 
 @operator("Range")
 def arange(n: Call, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    first, stop, step = n.numbers(t.stack([t.reshape(x, ()) for x in (start, limit, delta)], 0))
+    first, stop, step = map(n.number, (start, limit, delta))
     t.expect(step, "its step is zero")
     if start.dtype.is_integer:
         return cc.constant(np.arange(first, stop, step), start.dtype)

@@ -6,7 +6,7 @@ Each model has one input, "x", and one output, "y".
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import onnx
 
 
-def seeded_inputs(specs: Iterable[cc.TensorSpec], seed: int = 0) -> dict[str, Array]:
+def seeded_inputs(specs: Sequence[cc.TensorSpec], seed: int = 0) -> dict[str, Array]:
     """Normal floats, any bytes, and 0 or 1 for wider integers, which are often indices or masks."""
     rng = np.random.default_rng(seed)
 
@@ -28,6 +28,11 @@ def seeded_inputs(specs: Iterable[cc.TensorSpec], seed: int = 0) -> dict[str, Ar
         low, high = dtype.limits if dtype.size == 1 else (0, 1)
         return np.asarray(rng.integers(low, high, shape, dtype.numpy, endpoint=True))
 
+    if free := [spec.name for spec in specs if -1 in spec.shape]:
+        raise cc.InputError(
+            f"the sizes of {', '.join(map(repr, free))} are free, so no data can be made up; "
+            "fix them with --shape, or give arrays with --input"
+        )
     return {spec.name: draw(spec.shape, spec.dtype) for spec in specs}
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -83,6 +83,15 @@ def gather(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
     if len(loose) > len(waiting):
         raise cc.InputError(f"more arrays were given than the model has inputs: {list(names)}")
     return inputs | dict(zip(waiting, loose, strict=False))
+
+
+def named(specs: Sequence[cc.TensorSpec], results: Sequence[Any]) -> Iterator[tuple[str, Array]]:
+    """A run's arrays. Those of a sequence are NAME.0, NAME.1, ...; an absent optional has none."""
+    for spec, result in zip(specs, results, strict=True):
+        if isinstance(result, list):
+            yield from ((f"{spec.name}.{n}", part) for n, part in enumerate(result))
+        elif result is not None:
+            yield spec.name, result
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:

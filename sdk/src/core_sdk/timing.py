@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -61,15 +62,18 @@ def measure(
 ) -> Timing:
     """After a first run to warm up: `repeats` runs, or else as many as take about `seconds`."""
     module.run(inputs)
-    executable, arguments = module.executable, module.arguments(inputs)
-    if repeats is None:
-        start = time.perf_counter()
-        executable.time(arguments, 1)
-        fitting = int(seconds / (time.perf_counter() - start))
-        repeats = 1 if module.device.emulated else min(max(fitting, 3), 2000)
-    times, device = executable.time(arguments, repeats), module.device
+    device, run = module.device, partial(module.run, inputs)
+    if repeats is None and device.emulated:
+        repeats = 1
+    elif repeats is None:
+        repeats = min(max(int(seconds / timeit.timeit(run, number=1)), 3), 2000)
+    if isinstance(module, cc.DynamicModule):  # the host takes part, so only its clock will do
+        unit, times = "s", timeit.repeat(run, repeat=repeats, number=1)
+    else:
+        unit = module.executable.unit
+        times = module.executable.time(module.arguments(inputs), repeats)
     summary = statistics.median(times), min(times), max(times)
-    return Timing(device.description, device.emulated, executable.unit, repeats, *summary)
+    return Timing(device.description, device.emulated, unit, repeats, *summary)
 
 
 def profile(module: cc.Module, inputs: Mapping[str, Array], repeats: int) -> Profile:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -15,6 +16,7 @@ from core_compiler import Array
 
 from .probe import Probe
 from .samples import seeded_inputs
+from .tensorfiles import named
 
 Reference: TypeAlias = Literal["onnxruntime", "onnx", "definitions"]
 
@@ -110,56 +112,67 @@ def verify(
     **options: Any,
 ) -> Verdict:
     """`inputs` makes the model's inputs, and `options` are those of `cc.lower`."""
-    lowering = cc.lower(model, target, **options)
-    module = cc.Module(lowering.build(), lowering.target, remote)
+    module = cc.compile(model, target, remote=remote, **options)
     arrays = inputs(module.inputs)
-    outputs = module.run(arrays)
+    outputs = dict(named(module.outputs, module.run(arrays)))
     reference = reference or best_reference(model)
-    expected = expected_outputs(model, arrays, reference)
+    expected = dict(named(module.outputs, expected_outputs(model, arrays, reference)))
+    errors = {
+        name: relative_error(outputs[name], expected[name])
+        if name in outputs and name in expected
+        else np.inf
+        for name in outputs | expected
+    }
     if tolerance is None:
-        tolerance = _tolerance(lowering.graph.values())
-
-    def agree(found: Sequence[Array]) -> bool:
-        return all(error <= tolerance for error in map(relative_error, found, expected))
+        parts = module.modules.values() if isinstance(module, cc.DynamicModule) else [module]
+        workloads = " ".join(x.workload for part in parts for x in part.program.report.groups)
+        tolerance = _tolerance(re.findall(r"(\w+)\[", workloads))
 
     cause = divergence = None
-    if not agree(outputs):
-        probe = Probe(lowering)
-        probe.run(module.device, arrays)
-        if divergence := _first_divergence(probe):
-            cause = f"kernel {divergence.number} is the first to diverge: {divergence.problem}"
-        elif agree([probe.array(value) for value in lowering.graph.outputs.values()]):
-            cause = (
-                "it is right when no buffers share memory: suspect the device's handling of them"
-            )
-        elif agree(lowering.graph.evaluate(arrays, wide=True)):
-            cause = "every kernel is right: rounding adds up, so the model is ill-conditioned"
-        elif agree(expected_outputs(model, arrays, "definitions")):
-            cause = "every kernel is right: a graph pass, or the precision, changed the result"
+    if max(errors.values(), default=0) > tolerance:
+        options["shapes"] = {name: array.shape for name, array in arrays.items()}
+        try:
+            probe = Probe(cc.lower(model, module.target, **options))
+        except cc.ModelError as error:
+            cause = f"the kernel at fault cannot be found: {error}"
         else:
-            cause = (
-                "every kernel is right: the front end and the reference read the model differently, "
-                "or it is too sensitive to rounding for this tolerance"
-            )
-    errors = {
-        spec.name: relative_error(*pair)
-        for spec, *pair in zip(module.outputs, outputs, expected, strict=True)
-    }
+            probe.run(module.device, arrays)
+            if divergence := _first_divergence(probe):
+                cause = f"kernel {divergence.number} is the first to diverge: {divergence.problem}"
+            else:
+                cause = _blame(model, probe, arrays, list(expected.values()), tolerance)
     device = module.device
-    return Verdict(
-        str(module.target),
-        device.description,
-        device.emulated,
-        reference,
-        tolerance,
-        errors,
-        cause,
-        divergence,
+    where = str(module.target), device.description, device.emulated
+    return Verdict(*where, reference, tolerance, errors, cause, divergence)
+
+
+def _tolerance(dtypes: Iterable[str]) -> float:
+    return max((_TOLERANCES.get(dtype, _FLOAT32) for dtype in dtypes), default=_FLOAT32)
+
+
+def _blame(
+    model: object,
+    probe: Probe,
+    inputs: Mapping[str, Array],
+    expected: list[Array],
+    tolerance: float,
+) -> str:
+    """Where the fault lies when no kernel has it: at the last stage whose result is still right."""
+
+    def agree(found: Iterable[Array]) -> bool:
+        return all(error <= tolerance for error in map(relative_error, found, expected))
+
+    graph = probe.lowering.graph
+    if agree(map(probe.array, graph.outputs.values())):
+        return "it is right when no buffers share memory: suspect the device's handling of them"
+    if agree(graph.evaluate(inputs, wide=True)):
+        return "every kernel is right, but their rounding adds up"
+    if agree(expected_outputs(model, inputs, "definitions")):
+        return "every kernel is right: a graph pass, or the precision, changed the result"
+    return (
+        "every kernel is right: the front end and the reference read the model differently, "
+        "or it is too sensitive to rounding for this tolerance"
     )
-
-
-def _tolerance(values: Sequence[cc.Value]) -> float:
-    return max((_TOLERANCES.get(value.dtype, _FLOAT32) for value in values), default=_FLOAT32)
 
 
 def _first_divergence(probe: Probe) -> Divergence | None:
@@ -169,9 +182,8 @@ def _first_divergence(probe: Probe) -> Divergence | None:
         (right,) = cc.evaluate([group.root], known, wide=True)
         error = relative_error(probe.array(group.root), right)
         # A requantised result is off by one wherever rounding is a close call.
-        allowed = (
-            1e-2 if group.root.dtype.size == 1 else _tolerance([*group.inputs, *group.members])
-        )
+        dtypes = [value.dtype for value in (*group.inputs, *group.members)]
+        allowed = 1e-2 if group.root.dtype.size == 1 else _tolerance(dtypes)
         if group in overruns or error > allowed:
             missed = np.count_nonzero(probe.untouched(group.root))
             problem = (

@@ -5,13 +5,14 @@ heavy at the top, so that `sdk targets` answers at once.
 """
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
 
 import core_compiler as cc
 
-from . import demo, diagnose, models, plugins, tune
+from . import demo, diagnose, export, models, plugins, tune
 
 app = typer.Typer(
     help="Compile, run and inspect models, and make and test targets.",
@@ -22,7 +23,15 @@ app = typer.Typer(
 
 _PANELS = {
     "Getting started": (demo.demo, plugins.targets, plugins.doctor),
-    "Models": (models.compile, models.run, models.bench, diagnose.explain, diagnose.verify, tune.tune),
+    "Models": (
+        models.compile,
+        models.run,
+        models.bench,
+        diagnose.explain,
+        diagnose.verify,
+        tune.tune,
+    ),
+    "Deploying": (export.export, export.fetch),
     "Writing a target": (plugins.new_target, plugins.test),
 }
 for _panel, _commands in _PANELS.items():
@@ -33,7 +42,9 @@ for _panel, _commands in _PANELS.items():
 def main(args: Sequence[str] | None = None) -> None:
     """Exits with 0, with 1 for a failure, or with 2 for bad usage."""
     try:
-        app(args, prog_name="sdk")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_: print(f"warning: {text}", file=sys.stderr)
+            app(args, prog_name="sdk")
     except cc.Error as error:
         sys.exit(f"error: {error}")
     except MemoryError:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -19,32 +21,64 @@ def explain(
     kernel: Annotated[
         int | None, typer.Option(min=0, help="Limits the IR and source to this kernel's.")
     ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Writes it all as one self-contained page.")
+    ] = None,
+    profile: Annotated[
+        bool,
+        typer.Option("--profile", help="Runs the model, and adds a roofline plot to the page."),
+    ] = False,
     shape: options.Shapes = None,
     precision: options.Precision = None,
     records: options.Records = None,
+    remote: options.Remote = None,
     json: options.Json = False,
 ) -> None:
     """Say what implements each kernel, and why every other candidate lost."""
+    from .. import explanation
+
     if kernel is not None and not (ir or source):
         raise typer.BadParameter("it goes with --ir or --source", param_hint="--kernel")
-    code: dict[int, dict[str, str]] = {}
-    if options.is_compiled(model, target, shape, precision, records, ir, source):
-        report = cc.read_program(model).report
-    else:
-        with output.working(f"Compiling {model.name}"):
-            lowering = cc.lower(
-                model,
-                options.DEFAULT_TARGET if target is None else target,
-                shapes=options.shapes_of(shape),
-                precision=precision,
-                records=records,
-            )
-            report = lowering.build().report
-        if kernel is not None and kernel >= len(report.groups):
-            problem = f"the model has {len(report.groups)} kernels, counted from 0"
-            raise typer.BadParameter(problem, param_hint="--kernel")
-        numbers = range(len(report.groups)) if kernel is None else [kernel]
-        code = {n: _code(lowering, n, ir, source) for n in numbers if ir or source}
+    if profile and not html:
+        raise typer.BadParameter(
+            "it goes with --html; see also `sdk bench`", param_hint="--profile"
+        )
+    if options.is_compiled(model, target, shape, precision, records, ir, source, html):
+        _print(cc.read_program(model).report, {}, json)
+        return
+    if not (ir or source or html):
+        module = options.module_of(model, target, shape, precision, records)
+        if not isinstance(module, cc.DynamicModule):
+            _print(module.program.report, {}, json)
+            return
+        module.prepare()
+        if json:
+            output.print_json({"segments": [x.program.report for x in module.modules.values()]})
+        else:
+            print(module.explain())
+        return
+
+    if html:
+        options.check_destination(html, model, records)
+    with output.working(f"Compiling {model.name}"):
+        chosen = options.DEFAULT_TARGET if target is None else target
+        shapes = options.shapes_of(shape)
+        lowering = cc.lower(model, chosen, shapes=shapes, precision=precision, records=records)
+        module = cc.Module(lowering.build(), lowering.target, remote)
+    count = len(lowering.scheduled)
+    if kernel is not None and kernel >= count:
+        raise typer.BadParameter(f"there are {count} kernels, from 0", param_hint="--kernel")
+    if html:
+        with cc.replacing(html) as file:
+            file.write(explanation.page(model.name, lowering, module, profile=profile).encode())
+        print(f"Wrote {html}", file=sys.stderr)
+    if ir or source or json:
+        numbers = range(count) if kernel is None else [kernel]
+        code = {n: explanation.code(lowering, n, ir=ir, source=source) for n in numbers}
+        _print(module.program.report, code, json)
+
+
+def _print(report: cc.Report, code: dict[int, dict[str, str]], json: bool) -> None:
     if json:
         output.print_json(report, code=code)
         return
@@ -52,15 +86,6 @@ def explain(
     for number, texts in code.items():
         for title, text in texts.items():
             print(f"\n--- {title} of kernel {number} ---\n{text}")
-
-
-def _code(lowering: cc.Lowering, number: int, ir: bool, source: bool) -> dict[str, str]:
-    kernels, target = lowering.scheduled[number][1].kernels, lowering.target
-    texts = {"ir": "\n".join(map(str, kernels))} if ir else {}
-    if source:
-        codegen = target.registry.codegen(target)
-        texts["source"] = "\n".join(codegen.source(kernel, target) for kernel in kernels)
-    return texts
 
 
 def verify(

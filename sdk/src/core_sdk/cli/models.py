@@ -34,12 +34,12 @@ def compile(
     options.check_destination(out, model, records)
     module = options.module_of(model, target, shape, precision, records)
     module.save(out)
-    plan, size = module.program.plan, out.stat().st_size
+    size = out.stat().st_size
     if json:
         facts = {"file": str(out), "bytes": size, "target": str(module.target)}
         output.print_json(facts | {"inputs": module.inputs, "outputs": module.outputs})
     else:
-        print(f"{out}: {len(plan.steps)} kernel launches for {module.target}, {size / 1e6:.1f} MB")
+        print(f"{out}: compiled for {module.target}, {size / 1e6:.1f} MB")
 
 
 def run(
@@ -66,7 +66,7 @@ def run(
         options.check_destination(out, model, *files)
     module = options.module_of(model, target, shape, precision, records, remote)
     results = module.run(options.inputs_of(inputs, module.inputs, seed))
-    arrays = {spec.name: array for spec, array in zip(module.outputs, results, strict=True)}
+    arrays = dict(tensorfiles.named(module.outputs, results))
     if out:
         tensorfiles.write(out, arrays)
     summaries, device = [_summary(name, array) for name, array in arrays.items()], module.device

@@ -60,13 +60,18 @@ class Case:
     """`build(draw)` gives the value to check.
 
     A `thorough` case is left out of the default run. An `exhaustive` one runs under every
-    configuration of every schedule that accepts it, where others run under a sample.
+    configuration of every schedule that accepts it, where others run under a sample. A `cramped`
+    one is compiled as if the machine had tiny caches and few cores, so that it is treated as a
+    large one would be. A `requantised` one ends by rounding to 8 bits, which may be a step out on
+    a machine with the feature "fixed-point-requantisation".
     """
 
     name: str
     build: Callable[[Draw], cc.Value]
     thorough: bool = False
     exhaustive: bool = False
+    cramped: bool = False
+    requantised: bool = False
 
 
 class Sample:
@@ -82,8 +87,11 @@ class Sample:
     def expected(self) -> Array:
         return self.graph.evaluate(self.inputs, wide=True)[0]
 
-    def mismatch(self, found: Array) -> str | None:
-        return mismatch(found, self.expected, self.graph.outputs["y"].dtype, tolerance(self.dtypes))
+    def mismatch(self, found: Array, machine: cc.Machine) -> str | None:
+        expected, dtype = self.expected, self.graph.outputs["y"].dtype
+        if self.case.requantised and "fixed-point-requantisation" in machine.features:
+            expected = np.where(np.abs(found.astype(np.int32) - expected) == 1, found, expected)
+        return mismatch(found, expected, dtype, tolerance(self.dtypes))
 
 
 def tolerance(dtypes: set[DType]) -> float:

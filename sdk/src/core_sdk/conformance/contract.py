@@ -204,4 +204,5 @@ def whole_models(s: Subject) -> str | None:
     """Unlike the cases, these run from the real plan, whose arena reuses memory."""
     sample = Sample(Case("both", lambda d: ops.concat(convnet(d), transformer(d), axis=1)), seed=0)
     module = cc.compile(sample.graph, s.target, remote=s.remote)
-    return next(filter(None, (sample.mismatch(module.run(sample.inputs)[0]) for _ in "12")), None)
+    (first,), (second,) = module.run(sample.inputs), module.run(sample.inputs)
+    return sample.mismatch(first, s.target.machine) or sample.mismatch(second, s.target.machine)

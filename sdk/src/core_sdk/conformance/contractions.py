@@ -88,6 +88,8 @@ _PRODUCTS = {
     ),
 }
 
+_REQUANTISED = {"matmul": "matmul.primes", "conv": "conv.3x3", "depthwise": "conv.depthwise"}
+
 _POOLS = {
     "max": ((2, 7, 9, 19), _HALVING, "max", ("float32", "uint8")),
     "sum": ((1, 6, 7, 35), _SAME, "sum", ("float32", "uint8")),
@@ -180,11 +182,14 @@ def cases() -> Iterator[Case]:
     yield Case("fused.residual", _residual)
     yield Case("fused.channels-first", partial(_channels_first, 1))
     yield Case("fused.channels-first-depthwise", partial(_channels_first, 6))
-    yield Case("fused.requantised-matmul", partial(_requantised, "matmul.primes"))
-    yield Case("fused.requantised-conv", partial(_requantised, "conv.3x3"))
-    yield Case("fused.requantised-depthwise", partial(_requantised, "conv.depthwise"), True)
+    for name, source in _REQUANTISED.items():
+        build = partial(_requantised, source)
+        yield Case(f"fused.requantised-{name}", build, name == "depthwise", requantised=True)
     yield Case("fused.rounded", _rounded)
-    yield Case("model.inverted-residual", partial(_block, (1, 9, 7, 16), 16, 1))
-    yield Case("model.inverted-strided", partial(_block, (2, 15, 14, 8), 24, 2), True)
+    yield Case("model.inverted-residual", partial(_block, (1, 14, 13, 16), 16, 1), cramped=True)
+    yield Case("model.inverted-strided", partial(_block, (2, 15, 14, 8), 24, 2), True, cramped=True)
+    for name in ("matmul.large", "matmul.deep", "conv.3x3-wide", "conv.3x3-deep"):
+        build = partial(_PRODUCTS[name], "float32")
+        yield Case(f"{name}-cramped", build, thorough="deep" in name, cramped=True)
     yield Case("model.convnet", models.convnet, True)
     yield Case("model.transformer", models.transformer, True)

@@ -68,6 +68,10 @@ def _cast(source: str, result: str, d: Draw) -> cc.Value:
     return ops.cast(x, dtype=DType(result))
 
 
+def _bitcast(source: str, result: str, d: Draw) -> cc.Value:
+    return ops.bitcast(d.input((_LENGTH,), source), dtype=DType(result))
+
+
 def _where(dtype: str, d: Draw) -> cc.Value:
     return ops.where(d.input((3, 37), "bool"), d.input((3, 1), dtype), d.input((37,), dtype))
 
@@ -91,6 +95,8 @@ def cases() -> Iterator[Case]:
     for source, result in itertools.permutations(EVERY, 2):
         rare = f"{source}>{result}" not in _CASTS.split()
         yield Case(f"cast.{source}-{result}", partial(_cast, source, result), thorough=rare)
+    yield Case("bitcast.float32-int32", partial(_bitcast, "float32", "int32"))
+    yield Case("bitcast.float16-uint16", partial(_bitcast, "float16", "uint16"), thorough=True)
     for dtype in EVERY:
         rare = dtype not in ("float32", "float16", "int8")
         yield Case(f"where.{dtype}", partial(_where, dtype), thorough=rare)

@@ -89,6 +89,10 @@ class _Entry:
     result: cc.Value
     values: set[cc.Value]
     scheduled: list[tuple[cc.Group, cc.Selection]]
+    machine: cc.Machine
+
+    def mismatch(self, found: Array) -> str | None:
+        return self.trial.sample.mismatch(found, self.machine)
 
 
 class _Suite:
@@ -168,7 +172,8 @@ class _Suite:
             graph.inputs |= {f"{number}.{name}": x for name, x in sample.graph.inputs.items()}
             inputs |= {f"{number}.{name}": array for name, array in sample.inputs.items()}
             graph.output(str(number), sample.graph.outputs["y"])
-        lowering = cc.lower(graph, self.target, choose=lambda w: batch.choices.get(w.key))
+        target = trials.target_for(batch.trials[0].sample.case, self.target)
+        lowering = cc.lower(graph, target, choose=lambda w: batch.choices.get(w.key))
 
         arrays = {value: inputs[name] for name, value in lowering.graph.inputs.items()}
         verdicts = [(x, _interpret(x, arrays)) for x in _entries(batch, lowering)]
@@ -188,7 +193,7 @@ def _entries(batch: Batch, lowering: cc.Lowering) -> Iterator[_Entry]:
     for trial, result in zip(batch.trials, lowering.graph.outputs.values(), strict=True):
         values = set(cc.topological([result]))
         scheduled = [(group, x) for group, x in lowering.scheduled if group.root in values]
-        yield _Entry(trial, result, values, scheduled)
+        yield _Entry(trial, result, values, scheduled, lowering.target.machine)
 
 
 def _interpret(entry: _Entry, arrays: dict[cc.Value, Array]) -> str | None:
@@ -196,14 +201,14 @@ def _interpret(entry: _Entry, arrays: dict[cc.Value, Array]) -> str | None:
         interpreter.run_groups(entry.scheduled, arrays)
     except interpreter.Fault as fault:
         return str(fault)
-    problem = entry.trial.sample.mismatch(arrays[entry.result]) if entry.result.size else None
+    problem = entry.mismatch(arrays[entry.result]) if entry.result.size else None
     return problem and f"the loop IR is wrong, as interpreted: {problem}"
 
 
 def _inspect(entry: _Entry, probe: Probe, overruns: dict[cc.Group | cc.Value, str]) -> str | None:
     own = entry.values | {group for group, _ in entry.scheduled}
     problems = [problem for culprit, problem in overruns.items() if culprit in own]
-    if wrong := entry.trial.sample.mismatch(probe.array(entry.result)):
+    if wrong := entry.mismatch(probe.array(entry.result)):
         missed = np.count_nonzero(probe.untouched(entry.result))
         problems.append(wrong + f"; {missed} were never written" * bool(missed))
     if not problems:

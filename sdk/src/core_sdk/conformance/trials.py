@@ -5,11 +5,11 @@ from __future__ import annotations
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import core_compiler as cc
 
-from .case import Sample
+from .case import Case, Sample
 
 _WORKLOADS, _CONFIGS = 4, 3
 """By default, the workloads for each schedule; when thorough, the configurations for each pair."""
@@ -38,6 +38,8 @@ class Batch:
         wanted = {w.key: trial.choice if w.key == trial.key else None for w in trial.workloads}
         if len(self.trials) >= _BATCH or any(trial.sample is x.sample for x in self.trials):
             return False
+        if self.trials and self.trials[0].sample.case.cramped != trial.sample.case.cramped:
+            return False
         if any(self.choices.get(key, choice) != choice for key, choice in wanted.items()):
             return False
         self.trials.append(trial)
@@ -54,7 +56,16 @@ def batches(trials: Iterable[Trial]) -> list[Batch]:
     return packed
 
 
+def target_for(case: Case, target: cc.Target) -> cc.Target:
+    if not case.cramped:
+        return target
+    machine = target.machine
+    tiny = replace(machine, cores=min(machine.cores, 2), l1_bytes=8 << 10, l2_bytes=64 << 10)
+    return replace(target, kind=replace(target.kind, describe=lambda _: tiny))
+
+
 def natural(sample: Sample, target: cc.Target) -> Trial:
+    target = target_for(sample.case, target)
     groups = cc.fuse(cc.optimize(sample.graph, target))
     return Trial(sample, [cc.Workload(group, target) for group in groups if group.root.size])
 

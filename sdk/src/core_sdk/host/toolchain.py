@@ -49,9 +49,8 @@ def features_of(march: str) -> frozenset[str]:
     return frozenset((match[1] or match[2]).lower() for match in found if match)
 
 
-@cache
 def _macros(*flags: str) -> dict[str, str]:
-    text = _compiler(*flags, "-dM", "-E", "-x", "c", os.devnull)
+    text = _remembered(_command(*flags, "-dM", "-E", "-x", "c", os.devnull))
     return dict(re.findall(r"#define (\w+) (.*)", text))
 
 
@@ -61,14 +60,17 @@ def shared_library(sources: Mapping[str, str], flags: Sequence[str], link: Seque
         for name, text in sources.items():
             Path(folder, name).write_text(text)
         units = [name for name in sources if name.endswith(".c")]
-        list(pool.map(lambda name: _compiler(*flags, "-fPIC", "-c", name, cwd=folder), units))
+        list(pool.map(lambda name: _run(_command(*flags, "-fPIC", "-c", name), folder), units))
         objects = [f"{name[:-2]}.o" for name in units]
-        _compiler("-shared", "-pthread", "-o", "model.so", *objects, *link, cwd=folder)
+        _run(_command("-shared", "-pthread", "-o", "model.so", *objects, *link), folder)
         return Path(folder, "model.so").read_bytes()
 
 
-def _compiler(*args: str, cwd: str | None = None) -> str:
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *args]
+def _command(*args: str) -> tuple[str, ...]:
+    return (*shlex.split(os.environ.get("CC") or "cc"), *args)
+
+
+def _run(command: tuple[str, ...], cwd: str | None = None) -> str:
     try:
         done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace")
     except OSError as error:
@@ -79,3 +81,6 @@ def _compiler(*args: str, cwd: str | None = None) -> str:
     if done.returncode:
         raise cc.DeviceError(f"`{shlex.join(command)}` failed:\n{done.stderr[:2000].rstrip()}")
     return done.stdout
+
+
+_remembered = cache(_run)

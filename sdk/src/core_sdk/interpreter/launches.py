@@ -102,6 +102,8 @@ class _Run:
             "shared"
         )
         batch = max(min(_WORKERS // kernel.threads, _PRIVATE_BYTES // max(private, 1)), 1)
+        groups = (x.intrinsic.collective for x in kernel.exprs if isinstance(x, ir.Call))
+        batch += -batch % max(max(groups, default=1) // kernel.threads, 1)  # keeps clusters whole
         for start in range(0, kernel.tasks, batch):
             tasks = range(start, min(start + batch, kernel.tasks))
             lockstep = Lockstep(launch, tasks, self.memory, poison)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from functools import reduce
+from operator import add, mul
 
 import numpy as np
 
@@ -29,18 +30,18 @@ class Lockstep:
         self.everyone = self.active
         self.bases: dict[ir.Buffer, Array] = {}
         """Where each worker's copy of a local or shared buffer starts."""
-        self.known: dict[ir.Expr, Array] = {kernel.task: self.workers[:, None] // kernel.threads}
+        self.known: dict[Hashable, Array] = {kernel.task: self.workers[:, None] // kernel.threads}
         """Variables and pure expressions, in the order of the blocks that first needed them."""
         if kernel.thread is not None:
             self.known[kernel.thread] = self.workers[:, None] % kernel.threads
-        self.passing: dict[ir.Expr, Array] = {}
+        self.passing: dict[Hashable, Array] = {}
         """The present statement's other expressions."""
         self.stmt = kernel.body[0]
 
     # Statements
 
     def block(
-        self, body: Sequence[ir.Stmt], active: Array, bound: dict[ir.Expr, Array] | None = None
+        self, body: Sequence[ir.Stmt], active: Array, bound: dict[Hashable, Array] | None = None
     ) -> None:
         if not active.any():
             return
@@ -95,8 +96,10 @@ class Lockstep:
 
     def groups(self, size: int) -> Array:
         """The active workers' rows, `size` neighbours to a line."""
-        if self.launch.kernel.threads % size:
-            raise Fault("divergence", self.stmt, f"a block must have a multiple of {size} threads")
+        threads = self.launch.kernel.threads
+        if threads % size and (size % threads or self.workers.size % size):
+            problem = f"groups of {size} threads must divide a block, or be whole blocks"
+            raise Fault("divergence", self.stmt, problem)
         present = self.active.reshape(-1, size)
         if (absent := present.any(axis=1, keepdims=True) & ~present).any():
             who = self.launch.name(self.workers[np.argmax(absent)])
@@ -106,20 +109,24 @@ class Lockstep:
     # Expressions
 
     def value(self, x: ir.Expr) -> Array:
-        table = self.known if x.pure or type(x) is ir.Register else self.passing
-        if (found := table.get(x)) is None:
-            found = table[x] = self.compute(x)
+        if (found := self.known.get(x)) is not None or (found := self.passing.get(x)) is not None:
+            return found
+        found = (self.known if x.pure else self.passing)[x] = self.compute(x)
         return found
 
     def compute(self, x: ir.Expr) -> Array:
         match x:
             case ir.Apply():
-                return ir.perform(x.op, [self.value(arg) for arg in x.args], x.dtype.numpy)
+                args = map(self.value, x.args)
+                if operation := ir.OPERATIONS.get(x.op):
+                    return np.asarray(operation(*args), x.dtype.numpy)
+                return ir.perform(x.op, list(args), x.dtype.numpy)
             case ir.Affine():
-                total: Any = x.offset
-                for arg, factor in zip(x.args, x.factors, strict=True):
-                    total = total + self.value(arg) * factor
-                return np.asarray(total)
+                # The addresses in an unrolled tile differ only in their offsets.
+                table, terms = self.known if x.pure else self.passing, (x.args, x.factors)
+                if (total := table.get(terms)) is None:
+                    total = table[terms] = reduce(add, map(mul, map(self.value, x.args), x.factors))
+                return total + x.offset
             case ir.Load():
                 return self.load(x)
             case ir.Const():
@@ -151,9 +158,10 @@ class Lockstep:
         self, buffer: ir.Buffer, index: ir.Expr, mask: ir.Expr | None
     ) -> tuple[Array, Array]:
         """The elements of `memory[buffer]` that an access names, and which of them it touches."""
-        offsets = self.value(index)
+        offsets, memory = self.value(index), self.memory[buffer]
         live = self.active if mask is None else self.active & self.value(mask)
-        self.check_range(offsets, live, 0, buffer.size - 1, f"{buffer.name} has elements")
+        if index.lo < 0 or index.hi >= memory.size:
+            self.check_range(offsets, live, 0, memory.size - 1, f"{buffer.name} has elements")
         return (offsets + self.bases[buffer] if buffer in self.bases else offsets), live
 
     def touched(self, live: Array, *arrays: Array) -> list[Array]:
@@ -163,8 +171,9 @@ class Lockstep:
 
     def load(self, x: ir.Load) -> Array:
         places, live = self.places(x.buffer, x.index, x.mask)
-        data = self.memory[x.buffer].data
-        if not x.buffer.readonly:
+        memory = self.memory[x.buffer]
+        data = memory.data
+        if not memory.is_safe_to_read(places):
             workers, read = self.touched(live, places)
             self.note_reads(x.buffer, read, workers)
         values = data.take(places, mode="clip") if data.size else np.zeros(places.shape, data.dtype)

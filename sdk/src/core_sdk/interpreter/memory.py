@@ -85,7 +85,7 @@ class Memory:
     def __init__(
         self, buffer: ir.Buffer, poison: int, copies: int = 1, contents: Array | None = None
     ) -> None:
-        self.buffer = buffer
+        self.buffer, self.size = buffer, buffer.size
         if contents is None:
             self.data = np.full(copies * buffer.nbytes, poison, np.uint8).view(buffer.dtype.numpy)
         else:
@@ -99,6 +99,12 @@ class Memory:
     def watch(self, contended: bool) -> None:
         """Starts a launch. Only memory that it writes, and its workers share, can be raced for."""
         self._touches = (_Touches(self.data.size), _Touches(self.data.size)) if contended else None
+
+    def is_safe_to_read(self, places: Array) -> bool:
+        """A quick test that passes most reads: they are written, and nobody else is writing."""
+        if self.buffer.readonly or not self.size:
+            return True
+        return not self._touches and bool(self.written.take(places, mode="clip").all())
 
     def note_reads(self, launch: Launch, stmt: ir.Stmt, places: Array, workers: Array) -> None:
         if self._touches:

@@ -1,0 +1,1 @@
+"""Finds the loudest frames of a signal."""

@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench wheels setup
+.PHONY: demo test test-slow test-torch test-tensorflow lint bench wheels setup
 
 demo: setup
 	$(BIN)/sdk demo
@@ -11,8 +11,16 @@ demo: setup
 test: lint
 	$(BIN)/pytest -n auto
 
-test-slow: setup
+test-slow: setup test-torch test-tensorflow
 	$(BIN)/pytest -n auto -m slow
+
+# The frameworks are gigabytes each, so they stay out of uv.lock and .venv.
+test-torch: FRAMEWORK := torch==2.13.0
+test-tensorflow: FRAMEWORK := tensorflow-cpu tf2onnx
+test-torch test-tensorflow: test-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet pytest $(FRAMEWORK) -e ./core -e './sdk[torch]' -e ./plugins/llvm
+	.venv-$*/bin/pytest tests/frameworks/$*_cases.py
 
 lint: setup
 	$(BIN)/ruff check .
@@ -21,7 +29,11 @@ lint: setup
 
 bench: $(UV)
 	$(UV) sync --locked --inexact --all-packages --group bench
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/pip install --quiet torch==2.13.0 transformers onnx onnxruntime platformdirs
+	.venv-torch/bin/python benchmarks/models.py
 	$(BIN)/python benchmarks/cpu.py
+	$(BIN)/python benchmarks/compile.py
 
 wheels: $(UV)
 	$(UV) build --all-packages

@@ -29,6 +29,6 @@ def passes() -> list[cc.Pass]:
 
 @cc.hookimpl
 def frontends() -> list[cc.Frontend]:
-    from .onnx import FRONTENDS
+    from . import frameworks, onnx
 
-    return FRONTENDS
+    return [*onnx.FRONTENDS, *frameworks.FRONTENDS]

@@ -2,6 +2,7 @@
 
 import statistics
 import threading
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -79,6 +80,20 @@ class OpenCLExecutable(cc.Executable):
                     copies.append(cl.enqueue_copy(queue, _bytes(array), buffer, is_blocking=False))
             queue.finish()
         return outputs
+
+    def time(self, inputs: Sequence[cc.Array], repeats: int) -> list[float]:
+        """From the first launch until the last has finished, with the inputs on the device."""
+        queue, seconds = self._queue, []
+        with self._lock, checked("timing the model"):
+            self._upload(queue, inputs)
+            queue.finish()
+            for _ in range(repeats):
+                start = time.perf_counter()
+                for kernel, size, group in self._launches:
+                    cl.enqueue_nd_range_kernel(queue, kernel, size, group)
+                queue.finish()
+                seconds.append(time.perf_counter() - start)
+        return seconds
 
     def profile(self, inputs: Sequence[cc.Array], repeats: int) -> list[float]:
         with self._lock, checked("profiling the model"):

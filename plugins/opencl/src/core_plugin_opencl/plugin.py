@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
-
 import core_compiler as cc
 
 from .options import FAMILIES, Options
@@ -30,7 +28,10 @@ def targets() -> list[cc.TargetKind]:
 
 @cc.hookimpl
 def strategies() -> list[cc.Strategy]:
-    """The `cpu` schedules. Keys are fixed before a device is known, so a check stands in for one."""
+    """The `cpu` schedules. Keys are fixed before a device is known, so a check stands in for one.
+
+    Their priorities are lowered, so that whatever else is offered for `opencl` comes first.
+    """
     from core_sdk import cpu
 
     def on_cpu_devices(strategy: cc.Strategy) -> cc.Strategy:
@@ -39,23 +40,16 @@ def strategies() -> list[cc.Strategy]:
                 strategy.check(w) if "cpu" in w.target.machine.features else "it suits only a CPU"
             )
 
-        return replace(strategy, key="opencl", check=check)
+        return replace(strategy, key="opencl", priority=strategy.priority - 100, check=check)
 
     return [on_cpu_devices(strategy) for strategy in cpu.STRATEGIES]
 
 
 @cc.hookimpl
 def passes() -> list[cc.Pass]:
-    from core_sdk import cpu
+    from core_sdk.gpu import fuse_separable
 
-    def on_cpu_devices(rewrite: cc.Pass) -> cc.Pass:
-        def run(graph: cc.Graph, target: cc.Target, precision: cc.Precision | None) -> cc.Graph:
-            is_cpu = "cpu" in target.machine.features
-            return rewrite.run(graph, target, precision) if is_cpu else graph
-
-        return replace(rewrite, key="opencl", run=run)
-
-    return [on_cpu_devices(rewrite) for rewrite in cpu.PASSES]
+    return [cc.Pass("separable.opencl", "lower", fuse_separable, key="opencl", priority=-10)]
 
 
 @cc.hookimpl
@@ -66,7 +60,7 @@ def intrinsics() -> list[cc.ir.Intrinsic]:
         ("float32", "int32"),
         "float32",
         emit={"opencl": _SHUFFLE},
-        meaning=lambda values, masks: values[np.arange(32) ^ masks],
+        meaning=lambda values, masks: [values[n ^ mask] for n, mask in enumerate(masks)],
         features=frozenset({"ptx"}),
         collective=32,
     )

@@ -3,6 +3,7 @@
 import hashlib
 import warnings
 from contextlib import suppress
+from typing import cast
 
 import pyopencl as cl
 
@@ -22,7 +23,8 @@ def _flags(device: cl.Device) -> list[str]:
 def _built(device: cl.Device, program: cl.Program) -> cl.Program:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
-        return program.build(_flags(device), cache_dir=False)
+        program.build(_flags(device), cache_dir=False)  # type: ignore[arg-type]
+    return program
 
 
 def build(device: cl.Device, source: str) -> cl.Program:
@@ -39,7 +41,7 @@ def build(device: cl.Device, source: str) -> cl.Program:
                 return _built(device, cl.Program(context(device), [device], [binary]))
     program = _built(device, cl.Program(context(device), source))
     if path:
-        (binary,) = program.get_info(cl.program_info.BINARIES)
+        (binary,) = cast("list[bytes]", program.get_info(cl.program_info.BINARIES))
         with suppress(OSError, cc.FileError):
             room = _CACHE_BYTES
             for file in sorted(path.parent.iterdir(), key=lambda file: -file.stat().st_mtime):

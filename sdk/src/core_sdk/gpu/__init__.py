@@ -5,7 +5,11 @@ from collections.abc import Callable
 import core_compiler as cc
 
 from ..winograd import refusal as winograd_refusal
-from . import attention, contraction, elementwise, rows, windows, winograd
+from . import attention, contraction, elementwise, rows, separable, windows, winograd
+from .separable import fuse_separable
+from .siblings import merge_siblings
+
+__all__ = ["PASSES", "STRATEGIES", "fuse_separable"]
 
 
 def _offer(
@@ -32,6 +36,7 @@ STRATEGIES = [
     _offer("conv", contraction.conv),
     _offer("conv", winograd.conv, _winograd_refusal, priority=1),
     _offer("conv", windows.depthwise, windows.refusal, priority=2),
+    _offer("separable_conv", separable.schedule),
     _offer("pool", windows.pool, windows.refusal),
     _offer("attention", attention.attention, attention.refusal),
     _offer("reduce", rows.reduce, rows.refusal),
@@ -40,4 +45,6 @@ STRATEGIES = [
     _offer(cc.ANY_OP, elementwise.transpose, elementwise.transpose_refusal, priority=-1),
     _offer(cc.ANY_OP, elementwise.elementwise, elementwise.refusal, priority=-2),
 ]
-PASSES: list[cc.Pass] = []
+PASSES = [
+    cc.Pass("siblings.gpu", "lower", merge_siblings, key="gpu", priority=-10),
+]

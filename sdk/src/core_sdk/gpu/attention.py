@@ -81,7 +81,7 @@ def attention(k: ir.Builder, w: cc.Workload, rows: int, team: int, threads: int,
         fetch_queries, fetch_keys, fetch_values = (
             Fetch(
                 k,
-                Matrix(*x.shape[-2:], partial(_element, x, head)),
+                Matrix(x.shape[-2], x.shape[-1], partial(_element, x, head)),
                 (t.rows, t.columns),
                 thread,
                 threads,

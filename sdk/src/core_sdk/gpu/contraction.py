@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Protocol
 
@@ -155,21 +155,24 @@ def add_splits(k: ir.Builder, c: Contraction, parts: ir.Buffer, store: Store, th
 
 
 def problem(c: Contraction, dtype: cc.DType) -> Problem:
-    left = operands(c, ir.Var.counter("batch", c.batch))[0]
-    gathers = not left.is_row_major or left.columns % LANES != 0
-    return Problem(c.batch, c.rows, c.columns, c.total_depth, dtype.size, gathers)
+    batch, row, group = ir.counters((c.batch, c.rows, ceil_div(c.total_depth, LANES)))
+    vector = operands(c, batch)[0].vector(row, group * LANES)
+    loads = sum(isinstance(x, ir.Load) for x in ir.walk(vector))
+    return Problem(c.batch, c.rows, c.columns, c.total_depth, dtype.size, loads)
 
 
-def space(w: cc.Workload) -> Iterator[cc.Config]:
+def implement(k: ir.Builder, w: cc.Workload, c: Contraction, tiling: cc.Config) -> None:
+    """`contract`, for a contraction that gives a workload's result."""
+    contract(k, c, w.dtype, Tiling(**tiling), w.store, partial(preload, k, w))
+
+
+def _space(w: cc.Workload) -> Iterator[cc.Config]:
     return tilings(problem(Contraction.of(w), w.dtype), w.target.machine)
 
 
-def _build(k: ir.Builder, w: cc.Workload, early: bool = True, **tiling: int) -> None:
-    def prepare(index: Index, mask: Expr) -> None:
-        preload(k, w, index, mask)
-
-    contract(k, Contraction.of(w), w.dtype, Tiling(**tiling), w.store, prepare if early else None)
+def _build(k: ir.Builder, w: cc.Workload, **tiling: int) -> None:
+    implement(k, w, Contraction.of(w), tiling)
 
 
-matmul = cc.Schedule("matmul.gpu", _build, space)
-conv = cc.Schedule("conv.gpu", _build, space)
+matmul = cc.Schedule("matmul.gpu", _build, _space)
+conv = cc.Schedule("conv.gpu", _build, _space)

@@ -22,12 +22,18 @@ def _vector_index(position: ir.Expr, shape: cc.Shape, lanes: int) -> ir.Index:
     return ir.unravel(position * lanes + ir.lane(lanes), shape)
 
 
+def _is_coalesced(w: cc.Workload, lanes: int) -> bool:
+    """Whether vectors read runs of memory, or are so short an axis that neighbouring threads do."""
+    position = ir.Var.counter("position", w.definition.size // lanes)
+    vector = w.definition[_vector_index(position, w.shape, lanes)]
+    return w.shape[-1] == lanes or is_contiguous(vector)
+
+
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
     machine, size = w.target.machine, w.definition.size
     most, choices = widest(size, w.dtype), [1]
     for lanes in (2, 4, 8):
-        position = ir.Var.counter("position", size // lanes)
-        if lanes <= most and is_contiguous(w.definition[_vector_index(position, w.shape, lanes)]):
+        if lanes <= most and _is_coalesced(w, lanes):
             choices.insert(0 if fills(machine, 4 * size // lanes) else len(choices), lanes)
     return ({"lanes": lanes, "threads": n} for n, lanes in product(block_sizes(machine), choices))
 

@@ -195,19 +195,22 @@ def reduce(k: ir.Builder, w: cc.Workload, splits: int = 1, **layout: int) -> Non
 @cc.schedule("softmax.gpu", _space)
 def softmax(k: ir.Builder, w: cc.Workload, **layout: int) -> None:
     for row in Row.launch(k, w.inputs[0], _axes(w), **layout):
-        _softmax(k, w, row, row.reduce("max"))
+        finish = (_log_softmax if w.attrs["log"] else _softmax)(row, row.reduce("max"))
+        for index, x, valid in row.elements():
+            w.store(k, index, finish(x), valid)
 
 
-def _softmax(k: ir.Builder, w: cc.Workload, row: Row, peak: Expr) -> None:
-    total = row.reduce("sum", lambda x: ir.unary("exp", x - peak))
-    scale = k.let(ir.unary("log", total) if w.attrs["log"] else 1 / total)
-    for index, x, valid in row.elements():
-        w.store(
-            k,
-            index,
-            x - peak - scale if w.attrs["log"] else ir.unary("exp", x - peak) * scale,
-            valid,
-        )
+def _softmax(row: Row, peak: Expr) -> Callable[[Expr], Expr]:
+    scale = row.k.let(1 / row.reduce("sum", lambda x: ir.unary("exp", x - peak)))
+    return lambda x: ir.unary("exp", x - peak) * scale
+
+
+def _log_softmax(row: Row, peak: Expr) -> Callable[[Expr], Expr]:
+    """The peak's own 1 is kept out of the sum, where it would swamp small probabilities."""
+    peaks = row.reduce("sum", lambda x: (x - peak).eq(0).cast(x.dtype))
+    rest = row.reduce("sum", lambda x: ir.where((x - peak).eq(0), 0, ir.unary("exp", x - peak)))
+    logarithm = row.k.let(ir.unary("log1p", rest + (peaks - 1)))
+    return lambda x: x - peak - logarithm
 
 
 @cc.schedule("normalize.gpu", _space)

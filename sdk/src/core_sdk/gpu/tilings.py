@@ -52,8 +52,7 @@ class Tiling(NamedTuple):
 
     @property
     def registers(self) -> Any:
-        operands = self.thread_rows * LANES + 2 * self.thread_columns
-        return self.thread_rows * self.thread_columns + operands + 6 * self.fetched + 16
+        return 2 * self.thread_rows * self.thread_columns + LANES * self.fetched + 16
 
 
 class Problem(NamedTuple):
@@ -63,64 +62,77 @@ class Problem(NamedTuple):
     depth: int
     itemsize: int = 4
     """The bytes of a sum."""
-    gathers: bool = False
-    """Whether the left operand is read an element at a time."""
+    loads: int = 1
+    """The loads that it takes to get a vector of the left operand."""
 
 
 class Costs(NamedTuple):
-    """In cycles of a multiprocessor that issues four warps at once."""
+    """In cycles of a multiprocessor that issues four warps at once, fitted to times on an H100."""
 
-    launch: float = 3000
-    second_launch: float = 4000
-    latency: float = 700
-    barrier: float = 60
+    launch: float = 8000
+    issue: float = 1.16
+    """An instruction, among enough warps to hide each other's waits."""
     lone_issue: float = 1.5
-    shared_read: float = 2.0
-    fetch: float = 12
-    gather: float = 60
-    byte: float = 0.025
-    store: float = 30
-    finish: float = 800
-    fold: float = 8
-    part_byte: float = 0.05
-    overlap: float = 2.0
-    transform_byte: float = 0.08
+    """An instruction, in a warp that is alone."""
+    step: float = 50
+    gather: float = 17
+    """The instructions for a step's addresses, and for each further load of a left vector."""
+    barrier: float = 130
+    shared_read: float = 1.05
+    line: float = 1.7
+    byte: float = 0.01
+    """A cache line that a step touches, and a byte that it fetches."""
+    reread: float = 0.16
+    """The share of the further loads that miss the first cache."""
+    finish: float = 690
+    fold: float = 21
+    """The end of a block, and each vector that a thread moves to add the slices."""
+    memory_byte: float = 0.05
+    part_byte: float = 0.08
+    """A byte of device memory, and one of partial sums."""
+    overlap: float = 1.8
+    """The power of the mean by which a step's limits combine: 1 adds them, and infinity picks one."""
+
+
+_SHARED_BYTES, _THREADS, _REGISTERS = 228 << 10, 2048, 1 << 16
+"""What a multiprocessor has room for."""
 
 
 def cycles(t: Tiling, p: Problem, machine: cc.Machine, c: Costs) -> Any:
-    """The model, for arrays of tilings."""
+    """The model, for a tiling or for arrays of them."""
     blocks = p.batch * -(-p.rows // t.rows) * -(-p.columns // t.columns) * t.splits
     steps = -(-p.depth // (t.depth * t.splits))
-    queued = -(-blocks // machine.cores)
-    room = np.minimum((256 * machine.registers) // (t.registers * t.threads), 2048 // t.threads)
-    room = np.minimum(room, max(machine.shared_bytes, 228 << 10) // (t.shared * p.itemsize + 1024))
-    together = np.clip(room, 1, queued)
-    warps = together * t.threads / 32
+    shared = (t.shared * p.itemsize + 1024) / _SHARED_BYTES
+    share = np.maximum(shared, t.threads * np.maximum(t.registers / _REGISTERS, 1 / _THREADS))
+    room = np.maximum(1 // share, 1)
 
-    terms = t.depth / t.slices
+    terms, results = t.depth / t.slices, t.thread_rows * t.thread_columns
     reads = terms * (t.thread_rows + t.thread_columns) / LANES
-    gathers = p.gathers * t.rows * t.depth / (t.threads * LANES)
-    work = (
-        terms * t.thread_rows * t.thread_columns + reads + c.fetch * t.fetched + c.gather * gathers
-    )
-    alone = c.lone_issue * work + c.barrier * (3 - t.buffers)
-    limits = (
-        alone,
-        work * warps / 4,
-        (c.shared_read * reads + 4 * t.fetched) * warps,
-        c.byte * p.itemsize * together * (t.rows + t.columns) * t.depth,
-        c.latency,
-    )
-    step = sum(limit**c.overlap for limit in limits) ** (1 / c.overlap)
+    gathers = (p.loads - 1) * np.ceil(t.rows * t.depth / (t.threads * LANES))
+    instructions = terms * results + 1.4 * reads + c.gather * gathers + c.step
+    rows = t.rows * (1 + c.reread * (p.loads - 1))
+    lines = rows * np.ceil(t.depth / 32) + t.depth * np.ceil(t.columns / 32)
+    traffic = c.byte * p.itemsize * (rows + t.columns) * t.depth + c.line * lines
+    folds = t.slices * np.ceil(t.rows * t.columns / (LANES * t.threads)) + results / LANES
 
-    vectors = t.rows * t.columns / LANES
-    stores = c.store * np.maximum(vectors / t.threads, together * vectors / 128)
-    folds = (
-        (t.slices > 1) * c.fold * t.slices * np.ceil(vectors / t.threads) * np.maximum(warps / 4, 1)
-    )
-    block = steps * step + c.finish + stores + folds
-    parts = c.part_byte * p.itemsize * p.batch * p.rows * p.columns * t.splits / machine.cores
-    return c.launch + queued / together * block + (t.splits > 1) * (c.second_launch + parts)
+    def wave(together: Any) -> Any:
+        """The time for blocks that share a multiprocessor."""
+        warps = together * t.threads / 32
+        limits = (
+            c.issue * instructions * np.ceil(warps / 4),
+            c.lone_issue * instructions + c.barrier * (3 - t.buffers),
+            c.shared_read * (reads + 2 * t.fetched) * warps,
+            together * traffic,
+        )
+        step = sum(limit**c.overlap for limit in limits) ** (1 / c.overlap)
+        ending = c.finish + (t.slices > 1) * c.fold * folds * np.maximum(warps / 4, 1) ** 0.5
+        return steps * step + ending
+
+    waves, rest = divmod(-(-blocks // machine.cores), room)
+    column_bytes = p.batch * p.columns * p.itemsize / machine.cores
+    memory = c.memory_byte * column_bytes * (p.rows + p.depth)
+    parts = (t.splits > 1) * (c.launch + c.part_byte * column_bytes * p.rows * t.splits)
+    return c.launch + waves * wave(room) + (rest > 0) * wave(rest) + memory + parts
 
 
 @cache
@@ -153,6 +165,7 @@ def tilings(p: Problem, machine: cc.Machine) -> Iterator[cc.Config]:
         & (t.shared * p.itemsize <= machine.shared_bytes // 128 * 128)
         & (t.registers * p.itemsize <= 4 * machine.registers)
         & (t.fetched <= 16)
+        & (p.loads * t.rows * t.depth <= 80 * LANES * t.threads)
         & ((t.rows < 2 * p.rows) | (t.rows <= 16))
         & (t.columns < 2 * max(p.columns, 16))
         & ((t.depth < 2 * p.depth) | (t.depth <= 8))

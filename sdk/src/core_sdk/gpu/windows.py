@@ -10,7 +10,7 @@ from itertools import product
 import core_compiler as cc
 from core_compiler import ir
 
-from .launches import block_sizes, fills, spread, widest
+from .launches import block_sizes, spread, widest
 from .tiles import ceil_div
 
 _MOST_TAPS = 64
@@ -26,26 +26,29 @@ def refusal(w: cc.Workload) -> str | None:
 
 
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
-    """The largest patches that leave enough threads come first."""
-    machine, most = w.target.machine, widest(w.shape[-1], w.inputs[0].dtype)
+    """A thread has more to do as the work grows, and in more pixels sooner than in more channels."""
+    machine, dtype = w.target.machine, w.inputs[0].dtype
     assert isinstance(w.definition, cc.Compute)
-    terms = math.prod(w.definition.extents)
+    terms, has_rows = math.prod(w.definition.extents), len(w.shape) > 3 and w.shape[-3] > 1
     shapes = [
         (lanes, height, width)
-        for lanes in (8, 4, 2, 1)
-        for height, width in ((2, 2), (1, 2), (1, 1), (1, 4), (2, 4))
-        if lanes <= most
+        for lanes in (1, 2, 4, 8)
+        for height, width in ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4))
+        if lanes <= widest(w.shape[-1], dtype)
         and width <= w.shape[-2]
-        and (height == 1 or (len(w.shape) > 3 and w.shape[-3] > 1))
+        and (height == 1 or has_rows)
         and (height * width == 1 or height * width * terms <= 2 * _MOST_TAPS)
     ]
+    most = 16 if max(w.attrs["window"].strides, default=1) == 1 else 4
+    words = min(max(w.definition.size * dtype.size / 4 / (768 * machine.cores), 2), most)
 
-    def rank(shape: tuple[int, int, int]) -> tuple[bool, int]:
-        threads = w.definition.size // math.prod(shape)
-        enough = fills(machine, threads * (4 if shape[1:] == (1, 1) else 1))
-        return not enough, 0 if enough else -threads
+    def distance(shape: tuple[int, int, int]) -> float:
+        width = shape[0] * dtype.size / 4
+        return abs(math.log2(width * shape[1] * shape[2] / words)) + abs(math.log2(width / 1.4)) / 2
 
-    for threads, (lanes, height, width) in product(block_sizes(machine), sorted(shapes, key=rank)):
+    for threads, (lanes, height, width) in product(
+        block_sizes(machine), sorted(shapes, key=distance)
+    ):
         yield {"lanes": lanes, "height": height, "width": width, "threads": threads}
 
 

@@ -1,7 +1,7 @@
 """3x3 convolution by Winograd's method: transform the input, multiply, transform the products."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from heapq import merge
 from itertools import product
 
@@ -25,9 +25,7 @@ def _timed(w: cc.Workload, size: int) -> Iterator[tuple[float, cc.Config]]:
     machine, costs = w.target.machine, Costs()
     p = Problem((size + 2) ** 2, math.prod(_tiles(w, size)), w.shape[-1], w.inputs[0].shape[-1])
     moved = 4 * (p.batch * p.rows * (p.depth + p.columns) + w.inputs[0].size + w.output.size)
-    # The weights grow by the transform, and come from the slowest memory.
-    moved += 4 * (p.batch - 9) * p.depth * p.columns
-    transforms = 2 * costs.second_launch + costs.transform_byte * moved / machine.cores
+    transforms = 2.4 * costs.launch + costs.memory_byte * moved / machine.cores
     for config in tilings(p, machine):
         yield transforms + cycles(Tiling(**config), p, machine, costs), {"size": size, **config}
 
@@ -46,7 +44,19 @@ def wins(w: cc.Workload) -> bool:
 
 @cc.schedule("conv.gpu.winograd", _space)
 def conv(k: ir.Builder, w: cc.Workload, size: int, **tiling: int) -> None:
-    """Each tile of `size` x `size` outputs takes (size + 2) ** 2 products for each channel."""
+    def multiply(c: Contraction, products: ir.Buffer) -> None:
+        contract(k, c, w.dtype, Tiling(**tiling), lambda k, *args: k.store(products, *args))
+
+    transformed(k, w, size, multiply)
+
+
+def transformed(
+    k: ir.Builder, w: cc.Workload, size: int, multiply: Callable[[Contraction, ir.Buffer], None]
+) -> None:
+    """The two transforms, around a `multiply` that must write its contraction to the buffer.
+
+    Each tile of `size` x `size` outputs takes (size + 2) ** 2 products for each channel.
+    """
     x, span, tiles = w.inputs[0], size + 2, _tiles(w, size)
     count, channels, filters = math.prod(tiles), x.shape[-1], w.shape[-1]
     threads = min(w.target.machine.default_threads, w.target.machine.max_threads)
@@ -68,8 +78,7 @@ def conv(k: ir.Builder, w: cc.Workload, size: int, **tiling: int) -> None:
         for i, j in product(range(span), repeat=2):
             k.store(inputs, (i * span + j, tile, channel), transformed[i][j])
 
-    c = Contraction.matmul(inputs, weights)
-    contract(k, c, w.dtype, Tiling(**tiling), lambda k, *args: k.store(products, *args))
+    multiply(Contraction.matmul(inputs, weights), products)
 
     for tile, channel in spread(k, (count, filters), threads):
         image, row, column = ir.unravel(tile, tiles)

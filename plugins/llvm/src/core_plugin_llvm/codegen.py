@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import core_compiler as cc
 from core_compiler import ir
@@ -44,9 +45,9 @@ class LlvmCodegen(cc.Codegen):
     def source(self, kernel: ir.Kernel, target: cc.Target) -> str:
         return self.module([kernel], target)
 
-    def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
+    def info(self, kernels: Sequence[ir.Kernel], target: cc.Target) -> dict[str, Any]:
         toolchain, options = self.toolchain(target), target.options
-        info = {
+        return {
             "triple": toolchain.triple,
             "arch": toolchain.arch,
             "features": sorted(
@@ -60,7 +61,10 @@ class LlvmCodegen(cc.Codegen):
                 if kernel.tasks * _work(kernel.body) < _WORTH_SHARING
             ],
         }
-        return cc.Artifact({OBJECT: toolchain.compile(self.module(kernels, target))}, info)
+
+    def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
+        code = self.toolchain(target).compile(self.module(kernels, target))
+        return cc.Artifact({OBJECT: code}, self.info(kernels, target))
 
 
 def _work(block: list[ir.Stmt]) -> float:

@@ -8,6 +8,7 @@ few expanded rows that the window covers.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import core_compiler as cc
@@ -42,7 +43,7 @@ def bottleneck(*inputs: Tensor, layers: tuple[Layer, ...]) -> cc.Compute | cc.Pr
 
 def fuse_bottlenecks(graph: cc.Graph, target: cc.Target, _: cc.Precision | None = None) -> cc.Graph:
     """Fuses the blocks whose wide tensor would not stay in the cores' own caches."""
-    machine, nearer = target.machine, target.keys[: target.keys.index("cpu")]
+    machine, nearer = target.machine, set(takewhile(lambda key: key != "cpu", target.keys))
     rivals = (x for _, x in target.registry.collect("strategies") if x.key in nearer)
     if machine.vector_bytes < 16 or any(x.op in ("conv", cc.ANY_OP) for x in rivals):
         return graph  # a more specific key must still see each convolution

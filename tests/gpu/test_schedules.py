@@ -9,7 +9,7 @@ from support import random_array, random_inputs, relative_error
 
 import core_compiler as cc
 from core_compiler import ir, ops
-from core_sdk import interpreter, plugin
+from core_sdk import gpu, interpreter, plugin
 
 SHUFFLE = ir.Intrinsic(
     "shuffle_xor",
@@ -198,3 +198,37 @@ def test_a_small_grid_splits_its_sums_and_a_large_one_does_not():
 def test_winograd_is_chosen_only_where_it_wins():
     assert chosen(conv((32, 28, 28, 128), 128, 3, pad=1))[0] == "conv.gpu.winograd"
     assert chosen(conv((1, 8, 8, 8), 32, 3, pad=1))[0] == "conv.gpu"
+
+
+def lowered(graph):
+    """The groups of a graph after every pass, once the interpreter has found them right."""
+    target = cc.Target.parse("plain", REGISTRY)
+    lowering = cc.Lowering(gpu.fuse_separable(cc.optimize(graph, target), target, None), target)
+    inputs = random_inputs(graph)
+    expected = graph.evaluate(inputs, wide=True)
+    for result, wanted in zip(interpreter.run(lowering, inputs), expected, strict=True):
+        assert relative_error(result, wanted) < 1e-5
+    return [group.anchor.op.name for group, _ in lowering.scheduled]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_depthwise_convolution_joins_the_pointwise_one_that_alone_reads_it(shared):
+    def build(x):
+        y = ops.conv(x, weights(3, 3, 1, 12), window=ops.Window.square(3, 2, 1), groups=12)
+        y = ops.minimum(ops.relu(weights(12) - y), 6.0)
+        z = ops.conv(y, weights(1, 1, 12, 12), window=ops.Window.square(1))
+        return z + (y if shared else weights(12))
+
+    assert lowered(model(build, (2, 9, 7, 12))) == (["conv"] * 2 if shared else ["separable_conv"])
+
+
+def test_the_products_for_queries_keys_and_values_are_merged():
+    def build(x):
+        def heads(seed):
+            right = cc.constant(random_array(np.random.default_rng(seed), (12, 16)))
+            y = ops.reshape(x @ right + weights(16) * float(seed), shape=(9, 2, 8))
+            return ops.transpose(y, axes=(1, 0, 2))
+
+        return attend(heads(2), heads(3), heads(4))
+
+    assert lowered(model(build, (9, 12))) == ["matmul", "attention"]

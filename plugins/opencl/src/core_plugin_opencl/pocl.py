@@ -1,8 +1,4 @@
-"""Makes the PoCL wheel work on processors that are newer than it.
-
-Its LLVM calls any processor that it does not know "generic", and then refuses to compile for that.
-The wheel has no setting for the name, so it is replaced in the driver's record of the device.
-"""
+"""What is particular to PoCL."""
 
 import ctypes
 from importlib.util import find_spec
@@ -14,8 +10,18 @@ _NAME_OFFSET = 640
 """Where that build's `struct _cl_device_id` has `llvm_cpu`, on x86-64."""
 
 
+def keeps_its_own_cache(device: cl.Device) -> bool:
+    """PoCL does, and to give a binary it would compile each kernel a second time."""
+    return device.platform.name == "Portable Computing Language"
+
+
 def name_the_processor(device: cl.Device) -> None:
-    """Names an older processor with the same vectors. Any other driver is left alone."""
+    """Makes the PoCL wheel work on processors that are newer than it. Other drivers are left alone.
+
+    Its LLVM calls a processor that it does not know "generic", and then refuses to compile for
+    that. It has no setting for the name, so that of an older processor with the same vectors is put
+    in the driver's record of the device.
+    """
     is_wheel = device.platform.version == _WHEEL and find_spec("pocl_binary_distribution")
     if is_wheel and device.version.endswith("-x86_64-unknown-linux-gnu-generic"):
         field = ctypes.c_char_p.from_address(device.int_ptr + _NAME_OFFSET)

@@ -1,8 +1,13 @@
 """Builds OpenCL programs, through a cache of binaries."""
 
 import hashlib
+import os
 import warnings
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import cast
 
 import pyopencl as cl
@@ -10,6 +15,7 @@ import pyopencl as cl
 import core_compiler as cc
 
 from .platforms import context, identity
+from .pocl import keeps_its_own_cache
 
 _CACHE_BYTES = 256 << 20
 """The binaries that were used longest ago make room."""
@@ -21,15 +27,21 @@ def _flags(device: cl.Device) -> list[str]:
 
 
 def _built(device: cl.Device, program: cl.Program) -> cl.Program:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", cl.CompilerWarning)
-        program.build(_flags(device), cache_dir=False)  # type: ignore[arg-type]
+    program.build(_flags(device), cache_dir=False)  # type: ignore[arg-type]
     return program
 
 
-def build(device: cl.Device, source: str) -> cl.Program:
-    """Raises `cl.Error`, with the driver's log, if the source does not build."""
-    folder = cc.cache_folder("opencl")
+def build_all(device: cl.Device, sources: Iterable[str]) -> dict[str, cl.Program]:
+    """The program of each kernel, by name. Raises `cl.Error`, with the driver's log."""
+    context(device)
+    with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as pool:
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        built = list(pool.map(partial(_build, device), sources))
+    return {name: program for program in built for name in program.kernel_names.split(";")}
+
+
+def _build(device: cl.Device, source: str) -> cl.Program:
+    folder = None if keeps_its_own_cache(device) else cc.cache_folder("opencl")
     key = repr((identity(device), device.version, _flags(device), source))
     path = folder and folder / hashlib.sha256(key.encode()).hexdigest()
     if path:
@@ -43,10 +55,14 @@ def build(device: cl.Device, source: str) -> cl.Program:
     if path:
         (binary,) = cast("list[bytes]", program.get_info(cl.program_info.BINARIES))
         with suppress(OSError, cc.FileError):
-            room = _CACHE_BYTES
-            for file in sorted(path.parent.iterdir(), key=lambda file: -file.stat().st_mtime):
-                if (room := room - file.stat().st_size) < 0:
-                    file.unlink()
             with cc.replacing(path) as stream:
                 stream.write(hashlib.sha256(binary).digest() + binary)
+            _trim(path.parent)
     return program
+
+
+def _trim(folder: Path) -> None:
+    room = _CACHE_BYTES
+    for file in sorted(folder.glob("[!.]*"), key=lambda file: -file.stat().st_mtime):
+        if (room := room - file.stat().st_size) < 0:
+            file.unlink()

@@ -31,12 +31,14 @@ def sampled(name, rng):
     return choose
 
 
-def run(name, seed, graph, result):
+def run(name, seed, graph, result, tolerance=2e-5):
     """Checks `result` with a bias and a residual fused after it."""
     rng = np.random.default_rng(seed)
     bias = random_array(rng, result.shape[-1:], result.dtype)
     graph.output("y", ops.relu(result + bias) + graph.input("residual", result.shape, result.dtype))
-    module = check_against_definition(graph, TARGETS[seed % 3], 2e-5, choose=sampled(name, rng))
+    module = check_against_definition(
+        graph, TARGETS[seed % 3], tolerance, choose=sampled(name, rng)
+    )
     assert name in [group.implementation for group in module.program.report.groups]
 
 
@@ -80,14 +82,16 @@ def test_convolution(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 def test_winograd(seed):
     rng, pick = picker(seed)
-    graph, channels = cc.Graph(), pick(48, 53)
-    window = ops.Window((3, 3), (1, 1), tuple((pick(0, 1), pick(1, 2)) for _ in range(2)), (1, 1))
-    x = graph.input("x", (pick(1, 2), pick(12, 19), pick(16, 23), channels))
-    weights = random_array(rng, (3, 3, channels, pick(64, 75)))
-    run("conv.cpu.winograd", seed, graph, ops.conv(x, weights, window=window))
+    graph, channels, dtype = cc.Graph(), pick(64, 69), pick("float32", "float32", "bfloat16")
+    pads = tuple((pick(0, 1), pick(1, 2)) for _ in range(2))
+    window = ops.Window((3, 3), (1, 1), pads, (pick(1, 1, 2), pick(1, 1, 3)))
+    x = graph.input("x", (pick(1, 2), pick(20, 27), pick(24, 29), channels), dtype)
+    weights = random_array(rng, (3, 3, channels, pick(96, 107)), dtype)
+    tolerance = 2e-5 if dtype == "float32" else 1e-2
+    run("conv.cpu.winograd", seed, graph, ops.conv(x, weights, window=window), tolerance)
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -148,11 +152,11 @@ def test_bottleneck(seed):
     assert [group.implementation for group in module.program.report.groups] == ["bottleneck.cpu"]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_transposes_and_concatenation(seed):
     rng, pick = picker(seed)
     graph, dtype = cc.Graph(), pick("float32", "int8", "float64", "bool")
-    shape, axes = [pick(1, 9, 16, 37) for _ in range(3)], tuple(rng.permutation(3))
+    shape, axes = [pick(1, 3, 9, 16, 37) for _ in range(3)], tuple(rng.permutation(3))
     x = ops.transpose(graph.input("x", shape, dtype), axes=axes)
     graph.output("moved", x)
     graph.output("joined", ops.concat(x, graph.input("y", x.shape, dtype), x, axis=pick(0, 1, 2)))

@@ -98,10 +98,10 @@ def output_transform(products: Grid, keep: Callable[[Expr], Expr] = lambda x: x)
 
 
 def transformed_weights(weights: Tensor, height: int, width: int) -> cc.Compute:
-    """[positions, channels, filters], for output tiles of `height` x `width`."""
-    factors = cc.Table(np.kron(_matrices(height)[1], _matrices(width)[1]), weights.dtype)
+    """float32 [positions, channels, filters], for output tiles of `height` x `width`."""
+    factors = cc.Table(np.kron(_matrices(height)[1], _matrices(width)[1]), "float32")
     return cc.Compute(
         (factors.shape[0], *weights.shape[2:]),
-        lambda p, c, f, tap: factors[p, tap] * weights[tap // 3, tap % 3, c, f],
+        lambda p, c, f, tap: factors[p, tap] * weights[tap // 3, tap % 3, c, f].cast("float32"),
         cc.Reduction("sum", (9,)),
     )

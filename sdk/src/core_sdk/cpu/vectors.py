@@ -171,9 +171,8 @@ def _reading_axis(tensor: cc.Compute, lanes: int) -> int | None:
     for axis in reversed(range(tensor.rank - 1)):
         index = list(ir.counters(tensor.shape))
         index[axis] = _sample(tensor.shape[axis : axis + 1], 0, lanes)[0]
-        if 2 * min(tensor.shape[axis], tensor.shape[-1]) >= lanes > 1 and not scattered(
-            tensor[index]
-        ):
+        wide_enough = 2 * tensor.shape[-1] >= lanes or axis == tensor.rank - 2
+        if wide_enough and 2 * tensor.shape[axis] >= lanes > 1 and not scattered(tensor[index]):
             return axis
     return None
 
@@ -188,10 +187,16 @@ def _fill_transposing(
         before, after = index[:axis], index[axis + 1 :]
         for row, tall in k.tile(index[axis], tensor.shape[axis], lanes):
             for start, wide in k.tiles(length, lanes):
-                reads = (
-                    tensor[(*before, row + ir.lane(tall), *after, start + n)] for n in range(wide)
-                )
-                for n, line in enumerate(transposed(k, [ir.splat(x, tall) for x in reads], lanes)):
+                rows = row + ir.lane(tall)
+                reads = [
+                    ir.splat(tensor[(*before, rows, *after, start + n)], tall) for n in range(wide)
+                ]
+                if 2 * length < lanes:  # a few channels: the square is one run of memory
+                    picks = [n % wide * tall + n // wide for n in range(tall * wide)]
+                    run = ir.unravel(row * wide + ir.lane(tall * wide), tensor.shape[-2:])
+                    store((*before, *run), ir.shuffle(reads, picks))
+                    continue
+                for n, line in enumerate(transposed(k, reads, lanes)):
                     store((*before, row + n, *after, start + ir.lane(wide)), line)
 
 

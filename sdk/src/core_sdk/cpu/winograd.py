@@ -4,6 +4,8 @@ A task takes a block of image tiles through one product for each position of a t
 the results while they are in its cache. With many tiles it is `fused`: it transforms its own inputs
 too, and goes through every panel of filters. With few, the weights are what is large, so a first
 kernel transforms all the inputs and each task takes one panel.
+
+A dilated convolution is as many plain ones, interleaved, so its tiles are spread out likewise.
 """
 
 from __future__ import annotations
@@ -14,69 +16,69 @@ from itertools import chain
 
 import core_compiler as cc
 from core_compiler import ir
-from core_compiler.ir import Buffer, Expr
+from core_compiler.ir import Expr
 
 from .. import winograd as algebra
-from .tile import BYTES_PER_CYCLE, Dot, Tile, cover_cycles, prefetch_share, tile_shapes
+from ..contraction import Contraction
+from .panels import Panels, Problem
+from .tile import BYTES_PER_CYCLE, Dot, Tile, cover_cycles, tile_shapes
 from .vectors import balanced
 
 _SIZES = ((2, 2), (2, 4), (4, 2), (4, 4), (4, 6), (6, 6))
 
 
-def _counts(w: cc.Workload, height: int, width: int) -> cc.Shape:
-    return w.shape[0], -(-w.shape[1] // height), -(-w.shape[2] // width)
+def _dot(w: cc.Workload) -> tuple[Dot, cc.DType]:
+    """The multiplier, and the type in which it wants the transformed operands."""
+    x, weights = w.inputs
+    dot = Dot.of(w.target, x.dtype, weights.dtype)
+    if dot.intrinsic and weights.shape[2] % dot.group == 0:
+        return dot, x.dtype
+    return Dot.plain(w.target.machine, w.dtype), w.dtype
+
+
+def _counts(w: cc.Workload, *size: int) -> cc.Shape:
+    """How many tiles there are along the batch, the height and the width."""
+    axes = zip(w.shape[1:3], w.attrs["window"].dilations, size, strict=True)
+    return w.shape[0], *(min(d, n) * -(-n // (d * side)) for n, d, side in axes)
 
 
 def _estimates(w: cc.Workload) -> list[tuple[float, int, int, int, int]]:
     """(cycles, height, width, rows, vectors) for the likely ways, best first."""
-    machine, (channels, filters) = w.target.machine, w.inputs[1].shape[2:]
-    lanes = Dot.plain(machine, w.dtype).lanes
-    vectors, found = -(-filters // lanes), []
-    for height, width in _SIZES:
+    (dot, operand), (channels, filters) = _dot(w), w.inputs[1].shape[2:]
+    vectors, found = -(-filters // dot.lanes), []
+    # Larger tiles magnify the rounding of their operands more than a half type can bear.
+    for height, width in _SIZES[:1] if operand.is_half else _SIZES:
         tiles, positions = math.prod(_counts(w, height, width)), (height + 2) * (width + 2)
-        fetching = positions * channels * filters * 4 / BYTES_PER_CYCLE
-        transforms = tiles * positions * (-(-channels // lanes) + vectors) * (1.5 + positions / 24)
-        shapes = sorted(
-            tile_shapes(machine, tiles, vectors),
-            key=lambda shape: cover_cycles(tiles, vectors, shape),
-        )
-        for shape in shapes[:4]:
-            products = positions * (channels + 4) * cover_cycles(tiles, vectors, shape)
-            found.append(
-                (
-                    max(products, fetching) + 0.2 * min(products, fetching) + transforms,
-                    height,
-                    width,
-                    *shape,
-                )
-            )
+        fetching = positions * channels * filters * operand.size / BYTES_PER_CYCLE
+        transforms = tiles * positions * (channels / dot.lanes + vectors) * (1.5 + positions / 24)
+        shapes = tile_shapes(w.target.machine, tiles, vectors)
+        for step, shape in sorted((cover_cycles(tiles, vectors, x), x) for x in shapes)[:4]:
+            products = positions * (channels / dot.group + 4) * step
+            cycles = max(products, fetching) + 0.2 * min(products, fetching) + transforms
+            found.append((cycles, height, width, *shape))
     return sorted(found)
 
 
 def check(w: cc.Workload) -> str | None:
-    if reason := algebra.refusal(w):
-        return reason
-    machine, (channels, filters) = w.target.machine, w.inputs[1].shape[2:]
-    lanes = Dot.plain(machine, w.dtype).lanes
-    if lanes < 4 or channels < lanes:
+    window, weights = w.attrs["window"], w.inputs[1]
+    if (window.size, window.strides, w.attrs["groups"]) != ((3, 3), (1, 1), 1):
+        return "it is not a dense 3x3 convolution of stride 1"
+    if w.dtype is not cc.DType.FLOAT32 or not cc.is_constant(weights):
+        return "it needs float32 sums and constant weights"
+    (dot, _), (channels, filters) = _dot(w), weights.shape[2:]
+    if dot.lanes < 4 or channels < dot.lanes:
         return "the channels do not fill a vector"
-    pixels, vectors = math.prod(w.shape[:3]), -(-filters // lanes)
-    products = (
-        9
-        * channels
-        * min(cover_cycles(pixels, vectors, s) for s in tile_shapes(machine, pixels, vectors))
+    pixels, vectors = math.prod(w.shape[:3]), -(-filters // dot.lanes)
+    step = min(
+        cover_cycles(pixels, vectors, x) for x in tile_shapes(w.target.machine, pixels, vectors)
     )
-    direct = max(products, w.inputs[1].nbytes / BYTES_PER_CYCLE)
-    return (
-        None
-        if _estimates(w)[0][0] < direct
-        else "the transforms and larger weights would cost more than they save"
-    )
+    if _estimates(w)[0][0] > max(9 * channels / dot.group * step, weights.nbytes / BYTES_PER_CYCLE):
+        return "the transforms and larger weights would cost more than they save"
+    return None
 
 
 def space(w: cc.Workload) -> Iterator[cc.Config]:
-    machine, (channels, filters) = w.target.machine, w.inputs[1].shape[2:]
-    lanes = Dot.plain(machine, w.dtype).lanes
+    machine, (channels, filters), lanes = w.target.machine, w.inputs[1].shape[2:], _dot(w)[0].lanes
     for _, height, width, rows, vectors in _estimates(w):
         tiles = math.prod(_counts(w, height, width))
         groups, panels = -(-tiles // rows), -(-filters // (vectors * lanes))
@@ -87,19 +89,14 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
             most = max(machine.l2_bytes // 3 // held, -(-24 // rows))
 
             def finish_time(block: int) -> float:
-                rounds = -(-groups // block) * (1 if fused else panels)
-                return -(-rounds // machine.cores) * (block + 0.3)
+                tasks = -(-groups // block) * (1 if fused else panels)
+                return -(-tasks // machine.cores) * (block + 0.3)
 
             blocks = sorted({balanced(groups, n) for n in range(1, most + 1)}, key=finish_time)
             for block in dict.fromkeys([*blocks[:3], balanced(groups, 2 * most)]):
-                yield {
-                    "height": height,
-                    "width": width,
-                    "rows": rows,
-                    "vectors": vectors,
-                    "block": block,
-                    "fused": fused,
-                }
+                yield dict(
+                    height=height, width=width, rows=rows, vectors=vectors, block=block, fused=fused
+                )
 
 
 @cc.schedule("conv.cpu.winograd", space)
@@ -115,87 +112,88 @@ def winograd(
     fused: bool,
 ) -> None:
     """Image tiles are `height` x `width`. A block is `block` register tiles of `rows` image tiles."""
-    x, weights = w.inputs
-    dot, (channels, filters) = Dot.plain(w.target.machine, w.dtype), weights.shape[2:]
-    lanes, span, positions = dot.lanes, vectors * dot.lanes, (height + 2) * (width + 2)
-    counts = _counts(w, height, width)
-    tiles = math.prod(counts)
-    groups, panels = -(-tiles // rows), -(-filters // span)
+    (x, weights), window, (dot, operand) = w.inputs, w.attrs["window"], _dot(w)
+    (channels, filters), lanes, counts = weights.shape[2:], dot.lanes, _counts(w, height, width)
+    positions, tiles, held = (height + 2) * (width + 2), math.prod(counts), block * rows
+    groups, zero = -(-tiles // rows), ir.as_expr(0)
+
+    # An odd number of cache lines to a position keeps the positions out of each other's cache sets.
+    line = 64 // operand.size
+    shape = (positions, (-(-(held if fused else tiles) * channels // line) | 1) * line)
+    inputs = ir.Buffer("inputs", shape, operand, "local" if fused else "global")
     spectrum = algebra.transformed_weights(weights, height, width)
-    packed = cc.Compute(
-        (panels, positions, channels, span),
-        lambda panel, p, c, f: ir.guard(
-            panel * span + f < filters, spectrum[p, c, panel * span + f]
-        ),
-    ).stage
+    product = Contraction(  # the positions are the chunks of one long sum, each finished by itself
+        batch=1,
+        rows=tiles,
+        columns=filters,
+        depth=(positions * channels,),
+        left=lambda _, slot, r: inputs[r[0] // channels, slot * channels + r[0] % channels],
+        right=lambda _, r, f: spectrum[r[0] // channels, r[0] % channels, f].cast(operand),
+        place=lambda _, tile, f: (tile, f),
+    )
+    panels = Panels(k, w.target.machine, Problem(product, dot, None), vectors, positions)
 
-    def inputs_shape(count: int) -> cc.Shape:
-        """An odd number of cache lines to a position, so that positions do not share cache sets."""
-        return positions, (-(-count * channels // 16) | 1) * 16
+    def corner(tile: Expr) -> tuple[Expr, ...]:
+        image, *place = ir.unravel(tile, counts)
+        phases = map(min, window.dilations, w.shape[1:3])
+        axes = zip(place, phases, window.dilations, (height, width), strict=True)
+        return image, *(n % phase + n // phase * (d * side) for n, phase, d, side in axes)
 
-    def transform_input(tile: Expr, into: Buffer, slot: Expr) -> None:
-        image, row, column = ir.unravel(tile, counts)
-        corner, window = (image, row * height, column * width), w.attrs["window"]
+    def transform_input(tile: Expr, slot: Expr) -> None:
         for c in k.vectors(channels, lanes):
             patch = [
-                [window.read(x, corner, (i, j), c, w.attrs["fill"]) for j in range(width + 2)]
+                [
+                    window.read(x, corner(tile), (i, j), c, w.attrs["fill"]).cast(w.dtype)
+                    for j in range(width + 2)
+                ]
                 for i in range(height + 2)
             ]
             for p, value in enumerate(chain(*algebra.input_transform(patch, k.let))):
-                k.store(into, (p, slot * channels + c), value)
+                k.store(inputs, (p, slot * channels + c), value.cast(operand))
 
-    def multiply(
-        part: Expr, panel: Expr, count: int, inputs: Buffer, origin: Expr | int, products: Buffer
-    ) -> None:
-        for p in k.range(positions):
-            start = (panel * positions + p) * (channels * span)
-            for turn in k.range(ir.minimum(groups - part * block, block)):
-                for first, tall in k.tile(
-                    k.assume(part * block + turn, 0, groups - 1), tiles, rows
-                ):
-                    tile = Tile(k, dot, tall, -(-count // lanes))
-                    for c in k.range(channels):
-                        tile.multiply(
-                            lambda i: inputs[p, (first - origin + i) * channels + c],
-                            lambda j: packed[panel, p, c, j * lanes + ir.lane(lanes)],
-                        )
-                        prefetch_share(k, packed, start, channels, span, turn, block, c)
-                    for i, j, total in tile:
-                        k.store(products, (turn * rows + i, p, j * lanes + ir.lane(lanes)), total)
-
-    def transform_output(tile: Expr, products: Buffer, slot: Expr, first: Expr, count: int) -> None:
-        image, row, column = ir.unravel(tile, counts)
-        for f in k.vectors(count, lanes):
-            grid = [
-                [products[slot, i * (width + 2) + j, f] for j in range(width + 2)]
-                for i in range(height + 2)
-            ]
-            for i, line in enumerate(algebra.output_transform(grid, k.let)):
-                for j, value in enumerate(line):
-                    place = (row * height + i, column * width + j)
-                    w.store(k, (image, *place, first + f), value, ir.inside(place, w.shape[1:3]))
+    def transform_output(tile: Expr, products: list[Expr], f: Expr) -> None:
+        (image, top, left), (down, across) = corner(tile), window.dilations
+        grid = [products[i : i + width + 2] for i in range(0, positions, width + 2)]
+        for i, values in enumerate(algebra.output_transform(grid, k.let)):
+            for j, value in enumerate(values):
+                place = (top + i * down, left + j * across)
+                w.store(k, (image, *place, f), value, ir.inside(place, w.shape[1:3]))
 
     def tiles_of(part: Expr) -> Iterator[tuple[Expr, Expr]]:
-        for slot in k.range(ir.minimum(tiles - part * (block * rows), block * rows)):
-            yield k.assume(part * (block * rows) + slot, 0, tiles - 1), slot
+        for slot in k.range(ir.minimum(tiles - part * held, held)):
+            yield k.assume(part * held + slot, 0, tiles - 1), slot
 
-    def one_panel(part: Expr, panel: Expr, inputs: Buffer, origin: Expr | int) -> None:
-        products = k.local((block * rows, positions, span), w.dtype)
-        for first, count in k.tile(panel, filters, span):
-            multiply(part, first // span, count, inputs, origin, products)
-            for tile, slot in tiles_of(part):
-                transform_output(tile, products, slot, first, count)
+    def one_panel(part: Expr, panel: Expr) -> None:
+        products = k.local((held, positions, panels.width), w.dtype)
+        for n, columns in k.tile(panel, filters, panels.width):
+            for p in k.range(positions):
+                for turn in k.range(ir.minimum(groups - part * block, block)):
+                    for m, tall in k.tile(
+                        k.assume(part * block + turn, 0, groups - 1), tiles, rows
+                    ):
+                        tile = Tile(k, dot, tall, -(-columns // lanes))
+                        panels.accumulate(
+                            tile, zero, turn * rows if fused else m, n, p, (turn, block)
+                        )
+                        for i, j, total in tile:
+                            k.store(
+                                products, (turn * rows + i, p, j * lanes + ir.lane(lanes)), total
+                            )
+            for number, slot in tiles_of(part):
+                for f in k.vectors(columns, lanes):
+                    transform_output(
+                        number, [products[slot, p, f] for p in range(positions)], n + f
+                    )
 
     if fused:
         for (part,) in k.parallel(-(-groups // block)):
-            inputs = k.local(inputs_shape(block * rows), w.dtype)
-            for tile, slot in tiles_of(part):
-                transform_input(tile, inputs, slot)
-            for panel in k.range(panels):
-                one_panel(part, panel, inputs, part * (block * rows))
+            k.allocate(inputs)
+            for number, slot in tiles_of(part):
+                transform_input(number, slot)
+            for panel in k.range(panels.count):
+                one_panel(part, panel)
     else:
-        inputs = k.workspace(inputs_shape(tiles), w.dtype)
-        for (tile,) in k.parallel(tiles):
-            transform_input(tile, inputs, tile)
-        for panel, part in k.parallel(panels, -(-groups // block)):
-            one_panel(part, panel, inputs, 0)
+        for (number,) in k.parallel(tiles):
+            transform_input(number, number)
+        for panel, part in k.parallel(panels.count, -(-groups // block)):
+            one_panel(part, panel)

@@ -60,6 +60,7 @@ def test_a_bare_flag_is_true():
         ("llvm -mcpu=haswel", "Did you mean 'haswell'"),
         ("llvm -mattr=+avx512ff", "Did you mean 'avx512f'"),
         ("llvm -mtriple=nonsense", "no triple"),
+        ("llvm -mtriple=riscv64-linux-gnu", "does not support riscv64"),
         ("llvm -mcpu=pentium3", "64-bit code"),
         ("llvm -mattr=-sse2", "sse2"),
         ("llvm -num-cores=0", "-num-cores"),

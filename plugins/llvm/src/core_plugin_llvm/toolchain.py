@@ -29,6 +29,10 @@ os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_
 _VECTOR_UNITS = (("avx512f", 64, 32), ("avx", 32, 16), ("sse2", 16, 16), ("neon", 16, 32))
 """A feature, and the bytes and number of the vector registers that it brings; the first one counts."""
 
+_ARCHITECTURES = ("x86_64", "aarch64", "arm")
+_THUMB_ONLY = re.compile(r"noarm|armv[\d.]+[se]?-m.*")
+"""Features of microcontrollers. LLVM aborts if it is so much as asked about them in Arm code."""
+
 _TRY_OUT = """
 import sys, llvmlite.binding as llvm
 llvm.initialize_all_targets()
@@ -89,7 +93,7 @@ class Toolchain:
         if self == Toolchain.host():
             return frozenset(name[1:] for name in self.attributes if name.startswith("+"))
         # LLVM will not list them, but it inlines a function only if the caller has its features.
-        names = sorted(_known_names(self.triple)[1])
+        names = sorted(x for x in _known_names(self.triple)[1] if not _THUMB_ONLY.fullmatch(x))
         base = f'"target-cpu"="{self.cpu or "generic"}" "target-features"="' + "".join(
             f"{a}," for a in self.attributes
         )
@@ -167,6 +171,9 @@ def _resolve(triple: str | None, cpu: str | None, attributes: tuple[str, ...]) -
     if toolchain == this:
         return this
     _ = Toolchain(toolchain.triple).target_machine  # checks the triple, before any name in it
+    if toolchain.arch not in _ARCHITECTURES:
+        hint = cc.suggest(toolchain.arch, _ARCHITECTURES)
+        raise cc.TargetError(f"the llvm target does not support {toolchain.arch}. {hint}")
     cpus, features = _known_names(toolchain.triple)
     _check("CPU", [toolchain.cpu] if toolchain.cpu else [], cpus, toolchain)
     _check("feature", (name[1:] for name in signed), features, toolchain)

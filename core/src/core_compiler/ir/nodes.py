@@ -190,6 +190,10 @@ def _bounds(op: str, args: tuple[Expr, ...], dtype: DType) -> tuple[int, int] | 
             lo, hi = min(args[1].lo, b.lo), max(args[1].hi, b.hi)
         case "cast" if not a.dtype.is_float:
             lo, hi = a.lo, a.hi
+        case "add":
+            lo, hi = a.lo + b.lo, a.hi + b.hi
+        case "sub":
+            lo, hi = a.lo - b.hi, a.hi - b.lo
         case "mul":
             corners = [x * y for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
             lo, hi = min(corners), max(corners)

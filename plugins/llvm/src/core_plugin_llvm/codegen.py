@@ -30,7 +30,8 @@ class LlvmCodegen(cc.Codegen):
     "threads" asked for (or None), the "scratch" bytes for each thread, and the "serial" kernels.
     """
 
-    emitter: type[Emitter] = Emitter
+    def emitter(self, kernel: ir.Kernel, toolchain: Toolchain) -> Emitter:
+        return Emitter(kernel, toolchain)
 
     def toolchain(self, target: cc.Target) -> Toolchain:
         return Toolchain.of(target.options)

@@ -15,7 +15,7 @@ from .toolchain import Toolchain
 
 
 class Emitter(ExpressionEmitter):
-    """Emits one kernel. Another plugin can subclass it, and name that in its `LlvmCodegen`."""
+    """Emits one kernel. Another plugin can subclass it, and return that from its `LlvmCodegen`."""
 
     def __init__(self, kernel: ir.Kernel, toolchain: Toolchain) -> None:
         super().__init__(toolchain, narrow_vectors=kernel.fits_int32)

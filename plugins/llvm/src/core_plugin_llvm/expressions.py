@@ -118,7 +118,7 @@ class ExpressionEmitter:
         if known := next(filter(None, (values.get(x) for values in visible)), self.fleeting.get(x)):
             return known
         outer, self._floor = self._floor, self._home(x)
-        name = self._compute(x)
+        name = self.compute(x)
         (self.scopes[self._floor].values if x.pure else self.fleeting)[x] = name
         self._floor = outer
         return name
@@ -137,7 +137,8 @@ class ExpressionEmitter:
             self.depths[x] = 1 << 20 if pinned else max(map(self._depth, x.args), default=0)
         return self.depths[x]
 
-    def _compute(self, x: Expr) -> str:
+    def compute(self, x: Expr) -> str:
+        """Emits the instructions for `x`. A subclass picks its own here."""
         match x:
             case ir.Register():
                 return self.instruction(

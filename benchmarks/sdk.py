@@ -31,6 +31,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         env = os.environ | {"PYTHONPATH": str(folder / "site"), "CORE_CACHE_DIR": name}
+        env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": name}  # as pip leaves it
 
         def run(*command):
             done = subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.PIPE)
@@ -44,6 +45,7 @@ def main():
             function(*args)
             return time.perf_counter() - start
 
+        sdk("targets")
         listing = statistics.median(seconds(sdk, "targets") for _ in range(1 if quick else 11))
         waits = {}
         pip = (ROOT / ".tools/bin/python", "-m", "pip", "install", "-q", "--no-deps", "-t", "site")

@@ -102,6 +102,19 @@ def test_a_fault_in_a_schedule_is_caught_and_can_be_repeated(sdk, install, fault
     assert again.status == 1 and words in again.out
 
 
+def test_a_schedule_that_the_verifier_refuses_fails_unless_it_is_only_too_big(install):
+    def build(k, w, extra):
+        k.local((1 << 20,), "float32")
+        for i, j in k.nest(w.shape[0], w.shape[1] + extra):
+            w.store(k, (i, j), dot(k, w, i, j))
+
+    install(plugin(cc.Schedule("matmul.planted", build, lambda _: [{"extra": 1}])))
+    (failure,) = conformance.run("planted", only=["matmul.primes"], device=False).failures
+    assert "passed over as illegal" in failure.problem and "it reaches elements" in failure.problem
+    install(plugin(cc.Schedule("matmul.planted", build, lambda _: [{"extra": 0}])))
+    assert conformance.run("planted", only=["matmul.primes"], device=False).ok
+
+
 def test_a_configuration_that_dispatch_never_picks_is_tried(sdk, install):
     def build(k, w, broken):
         for i, j in k.parallel(*w.shape):

@@ -34,7 +34,7 @@ class Environment:
             (venv / "bin/pip").chmod(0o755)
         self.env = {name: x for name, x in os.environ.items() if not name.startswith("PYTEST")}
         self.env |= {"VIRTUAL_ENV": str(venv), "PATH": f"{venv}/bin:{os.environ['PATH']}"}
-        self.env["PYTHONPATH"] = ""
+        self.env |= {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
 
     def sh(self, script, *args, status=0):
         done = subprocess.run(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from dataclasses import dataclass
 from typing import Annotated
@@ -34,13 +35,13 @@ def demo(
     json: options.Json = False,
 ) -> None:
     """Compile a seeded MobileNetV2 for each local device, check it, and time it."""
-    from .. import samples, timing, verify
+    from .. import samples, verify
 
     chosen, passed_over = (list(map(cc.Target.parse, target)), {}) if target else _local()
     if not chosen:
         reasons = "".join(f"; {name}: {why}" for name, why in passed_over.items())
         raise cc.TargetError(f"no installed target has a device here{reasons}. See `sdk targets`")
-    results = []
+    results, failed = [], {}
     with output.working("Running the reference") as say:
         model = samples.mobilenet_v2(size)
         inputs = samples.seeded_inputs([cc.TensorSpec("x", (1, 3, size, size), cc.DType.FLOAT32)])
@@ -48,26 +49,40 @@ def demo(
         (expected,) = verify.expected_outputs(model, inputs, reference)
         for each in chosen:
             say(f"Compiling and timing for {each}")
-            start = time.perf_counter()
-            module = cc.Module(cc.lower(model, each).build(), each)
-            compiled, device = time.perf_counter() - start, module.device
-            error = verify.relative_error(module.run(inputs)[0], expected)
-            timed = error <= _TOLERANCE and not device.emulated
-            median = timing.measure(module, inputs).median if timed else None
-            results.append(
-                _Result(str(each), device.description, device.emulated, compiled, median, error)
-            )
-    ok = all(result.error <= _TOLERANCE for result in results)
+            try:
+                results.append(_trial(model, each, inputs, expected))
+            except cc.Error as error:
+                failed[str(each)] = str(error)
+    ok = not failed and all(result.error <= _TOLERANCE for result in results)
     if json:
         output.print_json(
-            {"results": results, "passed_over": passed_over}, ok=ok, reference=reference
+            {"results": results, "failed": failed, "passed_over": passed_over},
+            ok=ok,
+            reference=reference,
         )
     else:
         print(f"MobileNetV2 with seeded weights, 1x3x{size}x{size}, fp32, checked by {reference}\n")
         output.table(("target", ">compile", ">run", ">error", "", "device"), map(_row, results))
         for name, why in passed_over.items():
             print(f"{name} was passed over: {why}")
+        for name, why in failed.items():
+            print(f"error: {name}: {why}", file=sys.stderr)
     raise typer.Exit(not ok)
+
+
+def _trial(
+    model: object, target: cc.Target, inputs: dict[str, cc.Array], expected: cc.Array
+) -> _Result:
+    """Compiles past the cache, so that the time is a real one. A wrong result is not timed."""
+    from .. import timing, verify
+
+    start = time.perf_counter()
+    module = cc.Module(cc.lower(model, target).build(), target)
+    compiled, device = time.perf_counter() - start, module.device
+    error = verify.relative_error(module.run(inputs)[0], expected)
+    timed = error <= _TOLERANCE and not device.emulated
+    median = timing.measure(module, inputs).median if timed else None
+    return _Result(str(target), device.description, device.emulated, compiled, median, error)
 
 
 def _row(x: _Result) -> tuple[str, ...]:

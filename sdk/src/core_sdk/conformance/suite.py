@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import shlex
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import islice
 
 import numpy as np
 
 import core_compiler as cc
-from core_compiler import Array
+from core_compiler import Array, ir
 
 from .. import interpreter
 from ..probe import Probe
@@ -176,7 +178,7 @@ class _Suite:
         lowering = cc.lower(graph, target, choose=lambda w: batch.choices.get(w.key))
 
         arrays = {value: inputs[name] for name, value in lowering.graph.inputs.items()}
-        verdicts = [(x, _interpret(x, arrays)) for x in _entries(batch, lowering)]
+        verdicts = [(x, _ill_formed(x) or _interpret(x, arrays)) for x in _entries(batch, lowering)]
         if faulty := [(entry, problem) for entry, problem in verdicts if problem]:
             # Their kernels could bring the process down, so the rest go to the device without them.
             sound = [entry.trial for entry, problem in verdicts if not problem]
@@ -194,6 +196,38 @@ def _entries(batch: Batch, lowering: cc.Lowering) -> Iterator[_Entry]:
         values = set(cc.topological([result]))
         scheduled = [(group, x) for group, x in lowering.scheduled if group.root in values]
         yield _Entry(trial, result, values, scheduled, lowering.target.machine)
+
+
+def _ill_formed(entry: _Entry) -> str | None:
+    """Dispatch passes over what the verifier refuses, which would hide a schedule's mistakes."""
+    for _, selection in entry.scheduled:
+        workload, forced = selection.workload, entry.trial.choice
+        if not forced or entry.trial.key != workload.key:
+            first = next(c for c in cc.candidates(workload) if not c.refusal(workload))
+            wanted = [(first, config) for config in islice(first.schedule.space(workload), 1)]
+        else:
+            wanted = [(c, forced.config) for c in cc.candidates(workload) if c.name == forced.name]
+        for candidate, config in wanted[:1]:
+            if (candidate.name, config) != (selection.candidate.name, selection.config):
+                if mistake := _mistake(workload, candidate.schedule, config):
+                    return f"{candidate.name} {dict(config)} was passed over as illegal: {mistake}"
+    return None
+
+
+def _mistake(workload: cc.Workload, schedule: cc.Schedule, config: cc.Config) -> str | None:
+    """What the verifier has against a configuration, other than that it is too big."""
+    most, machine = sys.maxsize, replace(workload.target.machine, missing_dtypes=frozenset())
+    roomy = replace(machine, max_threads=most, shared_bytes=most, local_bytes=most)
+    k = ir.Builder(workload.target.intrinsics)
+    try:
+        schedule.build(k, workload, **config)
+        kernels = k.finish()
+        for kernel in kernels:
+            ir.verify(kernel, roomy)
+    except cc.ScheduleError as error:
+        return str(error)
+    written = any(workload.output in kernel.params for kernel in kernels)
+    return None if written else "it never writes its result"
 
 
 def _interpret(entry: _Entry, arrays: dict[cc.Value, Array]) -> str | None:

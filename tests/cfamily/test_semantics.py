@@ -11,7 +11,7 @@ import pytest
 import core_compiler as cc
 from core_compiler import DType, ir
 from core_plugin_opencl import platforms, programs
-from core_plugin_opencl.dialect import OpenCLDialect
+from core_plugin_opencl.dialect import GpuDialect, OpenCLDialect
 from core_sdk import interpreter
 from core_sdk.cfamily import CDialect, print_kernels
 
@@ -32,11 +32,11 @@ def run_c(dialect, kernel, arrays, folder):
     ctypes.CDLL(str(folder / "k.so")).k0(pointers, ctypes.c_int64(0), ctypes.c_int64(kernel.tasks))
 
 
-def run_opencl(kernel, arrays, _folder):
+def run_opencl(dialect, kernel, arrays, _folder):
     device = platforms.choose(cc.Target.parse("opencl").options)
     context = platforms.context(device)
     queue = cl.CommandQueue(context)
-    program = programs.build_all(device, [print_kernels([kernel], OpenCLDialect())])["k0"]
+    program = programs.build_all(device, [print_kernels([kernel], dialect)])["k0"]
     raw = [array.reshape(-1).view(np.uint8) for array in arrays]
     buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=x) for x in raw]
     cl.Kernel(program, "k0")(
@@ -46,7 +46,7 @@ def run_opencl(kernel, arrays, _folder):
         cl.enqueue_copy(queue, array, buffer)
 
 
-@pytest.fixture(params=["c", "packed", "opencl"])
+@pytest.fixture(params=[CDialect, PackedDialect, OpenCLDialect, GpuDialect])
 def check(request, tmp_path):
     """Runs a builder's kernel, and compares the results with the interpreter's."""
 
@@ -58,11 +58,8 @@ def check(request, tmp_path):
         arrays = {b: cc.aligned_empty(b.nbytes).view(b.dtype.numpy) for b in kernel.params}
         for buffer, array in arrays.items():
             array[:] = np.ravel(contents.get(buffer, 0))
-        if request.param == "opencl":
-            run_opencl(kernel, list(arrays.values()), tmp_path)
-        else:
-            dialect = CDialect() if request.param == "c" else PackedDialect()
-            run_c(dialect, kernel, list(arrays.values()), tmp_path)
+        run = run_c if request.param.language == "c" else run_opencl
+        run(request.param(), kernel, list(arrays.values()), tmp_path)
         for buffer, wanted in zip(results, expected, strict=True):
             result = arrays[buffer].reshape(buffer.shape)
             if buffer.dtype.is_half:

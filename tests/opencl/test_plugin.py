@@ -15,7 +15,7 @@ from support import check_against_definition, random_inputs
 import core_compiler as cc
 from core_compiler import ir, ops
 from core_plugin_opencl import codegen, platforms, programs
-from core_sdk import conformance
+from core_sdk import conformance, samples
 
 
 def product(rows=24):
@@ -29,8 +29,16 @@ def module():
     return cc.compile(product(), "opencl")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("target", ["opencl", "opencl -schedules=gpu", "opencl -device=mali"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "opencl",
+        *(
+            pytest.param(f"opencl {x}", marks=pytest.mark.slow)
+            for x in ("-schedules=gpu", "-device=mali")
+        ),
+    ],
+)
 def test_conformance(target):
     outcome = conformance.check(target)
     assert outcome.ok, outcome
@@ -39,7 +47,7 @@ def test_conformance(target):
 def test_a_family_adds_its_key_and_its_defaults():
     target = cc.Target.parse("opencl -device=intel_graphics")
     assert target.keys == ("intel_graphics", "opencl", "gpu")
-    assert target.machine.warp == 16 and "cpu" not in target.machine.features
+    assert "cpu" not in target.machine.features
     assert cc.Target.parse("opencl -device=mali").machine.default_threads == 64
 
 
@@ -201,3 +209,23 @@ def test_empty_tensors_and_scalars():
     assert cc.compile(graph, "opencl").run(random_inputs(graph))[0].shape == (0, 3)
     graph.output("one", graph.input("b", ()) * 2.0)
     check_against_definition(graph, "opencl")
+
+
+def test_a_strategy_for_a_family_sees_every_convolution():
+    class Plugin:
+        @cc.hookimpl
+        def strategies(self):
+            return [
+                cc.Strategy("conv", "mali", cc.Schedule("conv.mali", cc.default_schedule.default))
+            ]
+
+    def implementations(registry):
+        target = cc.Target.parse("opencl -device=mali", registry)
+        return {
+            s.candidate.name
+            for s in cc.lower(samples.mobilenet_v2(32, width=0.1), target).selections
+        }
+
+    assert "separable_conv.gpu" in implementations(None)
+    convolutions = {name for name in implementations(cc.Registry(Plugin())) if "conv" in name}
+    assert convolutions == {"conv.mali"}

@@ -9,24 +9,28 @@ from core_compiler.ir import Kernel
 from core_sdk.cfamily import print_kernels
 
 from . import programs
-from .dialect import OpenCLDialect
+from .dialect import GpuDialect, OpenCLDialect
 from .platforms import checked, choose
 
 _KERNELS_IN_A_FILE = 4
 """A GPU's files are built at once. A CPU's driver takes them in turn, so it is given one."""
 
 
+def _dialect(target: cc.Target) -> OpenCLDialect:
+    return OpenCLDialect() if "cpu" in target.machine.features else GpuDialect()
+
+
 class OpenCLCodegen(cc.Codegen):
     """The artifact is source, so a saved module runs on any device that has room for its kernels."""
 
     def source(self, kernel: Kernel, target: cc.Target) -> str:
-        return print_kernels([kernel], OpenCLDialect())
+        return print_kernels([kernel], _dialect(target))
 
     def build(self, kernels: Sequence[Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         device = choose(target.options)
         size = max(len(kernels), 1) if device.type & cl.device_type.CPU else _KERNELS_IN_A_FILE
         sources = [
-            print_kernels(kernels[start : start + size], OpenCLDialect())
+            print_kernels(kernels[start : start + size], _dialect(target))
             for start in range(0, len(kernels), size)
         ]
         with checked("building the kernels"):

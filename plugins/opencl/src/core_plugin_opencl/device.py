@@ -46,7 +46,11 @@ class OpenCLExecutable(cc.Executable):
         self._launches = [self._bind(built[step.kernel], step, device) for step in plan.steps]
 
     def _allocate(self, nbytes: int) -> cl.Buffer:
-        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+        buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+        cl.enqueue_copy(
+            self._queue, buffer, b"\0"
+        )  # A driver may take memory only at its first use.
+        return buffer
 
     def _bind(
         self, program: cl.Program, step: cc.Step, device: cl.Device

@@ -94,3 +94,20 @@ class OpenCLDialect(Dialect):
         if not aligned:
             return f"vstore{lanes}({value}, 0, {pointer});"
         return f"*({_SPACES.get(buffer.scope, '__global')} {self.type(dtype, lanes)} *){pointer} = {value};"
+
+
+class GpuDialect(OpenCLDialect):
+    """Converts float16 with the hardware, a lane at a time. It needs no `cl_khr_fp16`."""
+
+    prelude = f"""{OpenCLDialect.prelude}
+static float from_half(ushort bits) {{ return vload_half(0, (const __private half *)&bits); }}
+static ushort to_half(float x) {{
+  ushort bits;
+  vstore_half_rte(x, 0, (__private half *)&bits);
+  return bits;
+}}
+"""
+    conversions: ClassVar[Mapping[tuple[DType, DType], str]] = {
+        (DType.FLOAT16, DType.FLOAT32): "from_half",
+        (DType.FLOAT32, DType.FLOAT16): "to_half",
+    }

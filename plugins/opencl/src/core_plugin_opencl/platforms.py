@@ -92,7 +92,9 @@ def describe(options: Options) -> cc.Machine:
     own = (f for f in FAMILIES.values() if f.vendor in device.vendor.lower() and not is_cpu)
     family = FAMILIES.get(options.device or "") or next(own, Family("", 32, 128, 128))
     vector_bytes = 16
-    if options.schedules == "cpu" or (is_cpu and not (options.schedules or options.device)):
+    if options.schedules == "cpu" or (
+        is_cpu and not (options.schedules or options.device in FAMILIES)
+    ):
         features.add("cpu")
         vector_bytes = max(4 * device.native_vector_width_float, 16)
         family = Family("", warp=1, registers=32 if vector_bytes == 64 else 16, default_threads=1)

@@ -45,11 +45,25 @@ def strategies() -> list[cc.Strategy]:
     return [on_cpu_devices(strategy) for strategy in cpu.STRATEGIES]
 
 
+def _fuse(graph: cc.Graph, target: cc.Target, precision: cc.Precision | None) -> cc.Graph:
+    """Joins convolutions as suits the device, unless another plugin has to see each of them."""
+    from core_sdk import cpu, gpu
+
+    nearer = target.keys[: target.keys.index("opencl") + 1]
+    offers = (x for plugin, x in target.registry.collect("strategies") if plugin.module != __name__)
+    if any(x.key in nearer and x.op in ("conv", cc.ANY_OP) for x in offers):
+        return graph
+    if "cpu" not in target.machine.features:
+        return gpu.fuse_separable(graph, target, precision)
+    kind = cc.TargetKind("cpu", describe=lambda _: target.machine)
+    for rewrite in cpu.PASSES:
+        graph = rewrite.run(graph, cc.Target(kind, cc.Options(), target.registry), precision)
+    return graph
+
+
 @cc.hookimpl
 def passes() -> list[cc.Pass]:
-    from core_sdk.gpu import fuse_separable
-
-    return [cc.Pass("separable.opencl", "lower", fuse_separable, key="opencl", priority=-10)]
+    return [cc.Pass("convolutions.opencl", "lower", _fuse, key="opencl", priority=-10)]
 
 
 @cc.hookimpl

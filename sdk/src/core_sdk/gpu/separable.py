@@ -103,4 +103,4 @@ def fuse_separable(graph: cc.Graph, target: cc.Target, _: cc.Precision | None) -
         )
         return fused.label(*(name for member in (x, *chain, value) for name in member.origin))
 
-    return graph if "cpu" in machine.features else graph.rewrite(rule)
+    return graph.rewrite(rule)

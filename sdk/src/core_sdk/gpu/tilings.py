@@ -69,28 +69,28 @@ class Problem(NamedTuple):
 class Costs(NamedTuple):
     """In cycles of a multiprocessor that issues four warps at once, fitted to times on an H100."""
 
-    launch: float = 8000
-    issue: float = 1.16
+    launch: float = 8100
+    issue: float = 1.26
     """An instruction, among enough warps to hide each other's waits."""
-    lone_issue: float = 1.5
+    lone_issue: float = 1.69
     """An instruction, in a warp that is alone."""
-    step: float = 50
-    gather: float = 17
+    step: float = 43
+    gather: float = 18
     """The instructions for a step's addresses, and for each further load of a left vector."""
-    barrier: float = 130
-    shared_read: float = 1.05
-    line: float = 1.7
-    byte: float = 0.01
+    barrier: float = 160
+    shared_read: float = 0.92
+    line: float = 1.83
+    byte: float = 0.014
     """A cache line that a step touches, and a byte that it fetches."""
-    reread: float = 0.16
+    reread: float = 0.137
     """The share of the further loads that miss the first cache."""
-    finish: float = 690
+    finish: float = 700
     fold: float = 21
     """The end of a block, and each vector that a thread moves to add the slices."""
-    memory_byte: float = 0.05
-    part_byte: float = 0.08
+    memory_byte: float = 0.052
+    part_byte: float = 0.07
     """A byte of device memory, and one of partial sums."""
-    overlap: float = 1.8
+    overlap: float = 2.2
     """The power of the mean by which a step's limits combine: 1 adds them, and infinity picks one."""
 
 
@@ -140,7 +140,7 @@ def _every_tiling() -> Tiling:
     found = []
     for (tm, tn), rows, columns, threads, terms, buffers, splits in product(
         ((8, 8), (8, 4), (4, 4), (2, 4), (1, 4)),
-        (1, 2, 4, 8, 16, 32, 64, 128),
+        (2, 4, 8, 16, 32, 64, 128),
         (4, 8, 16, 32, 64, 128),
         (16, 64, 128, 256),
         (4, 8, 16, 32),

@@ -17,6 +17,8 @@ def check(w: cc.Workload) -> str | None:
         return "the convolution is not depthwise"
     if len(w.shape) != 4:
         return "the image is not two-dimensional"
+    if max(w.attrs["window"].pads[1]) > 256:
+        return "the padding is too wide to write out"
     return None if w.attrs["fill"] == 0 or w.dtype.is_integer else "the padding is not zero"
 
 
@@ -36,19 +38,13 @@ def _runs(
     k: ir.Builder, window: ops.Window, extent: int, width: int, pixels: int
 ) -> Iterator[tuple[Expr, int]]:
     """(start, length) of the runs of a row: one loop over those that meet no padding, the rest apart."""
-
-    def is_plain(start: int) -> bool:
-        left = start * window.strides[1] - window.pads[1][0]
-        right = left + (pixels - 1) * window.strides[1] + window.spans[1]
-        return left >= 0 and right <= extent and start + pixels <= width
-
-    starts = range(0, width, pixels)
-    plain = [start for start in starts if is_plain(start)]
-    for start in starts:
-        if start not in plain:
-            yield ir.as_expr(start), min(pixels, width - start)
-        elif start == plain[0]:
-            yield from ((start + number * pixels, pixels) for number in k.range(len(plain)))
+    stride, before, starts = window.strides[1], window.pads[1][0], range(0, width, pixels)
+    first = -(-before // (stride * pixels))
+    stop = max(min((extent + before - window.spans[1]) // stride + 1, width) // pixels, first)
+    for start in (*starts[:first], *starts[stop:]):
+        yield ir.as_expr(start), min(pixels, width - start)
+    if stop > first:
+        yield from ((number * pixels + first * pixels, pixels) for number in k.range(stop - first))
 
 
 def filter_row(

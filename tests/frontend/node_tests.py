@@ -6,7 +6,6 @@ A test that has not passed is one of:
 
 refused   with a `cc.Error`
 inexact   outside the test's tolerance, but within two roundings of the output's greatest element
-disputed  ONNX's reference evaluator gives our result, not the one that the test expects
 wrong     any other result
 crashed   any other exception
 
@@ -28,7 +27,6 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
-from onnx.reference import ReferenceEvaluator
 
 import core_compiler as cc
 from core_sdk.onnx import backend
@@ -89,16 +87,10 @@ def outcome(target, name):
         return "refused", str(error)
     except Exception:
         return "crashed", traceback.format_exc()
-    names = [x.name for x in prepared.module.inputs]
-    for result, (inputs, outputs) in zip(map(list, results), case.data_sets, strict=True):
+    for result, (_, outputs) in zip(map(list, results), case.data_sets, strict=True):
         expected = plain(list(outputs))
         if problem := difference(result, expected, case.rtol, case.atol):
-            if not difference(result, expected, 0, None):
-                return "inexact", problem
-            feeds = dict(zip(names, plain(list(inputs)), strict=False))
-            second = ReferenceEvaluator(case.model).run(None, feeds)
-            disputed = not difference(result, list(second), case.rtol, case.atol)
-            return "disputed" if disputed else "wrong", problem
+            return "wrong" if difference(result, expected, 0, None) else "inexact", problem
     return "passed", ""
 
 

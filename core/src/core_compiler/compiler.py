@@ -39,9 +39,10 @@ def compile(
 ) -> Module:
     """Compiles a `Graph`, or a file or object that a front end reads.
 
-    `shapes` fixes the shapes of inputs; any left free make a `DynamicModule`. `precision` lets products use a narrower type than the
-    model's. `registry` is a private set of plugins, `remote` the URL of a device to run on,
-    `records` a file of tuning records to apply, and `choose` overrides dispatch.
+    `shapes` fixes the shapes of inputs; any left free make a `DynamicModule`. `precision` lets
+    products use a narrower type than the model's. `registry` is a private set of plugins, `remote`
+    the URL of a device to run on, `records` a file of tuning records to apply, and `choose`
+    overrides dispatch.
     """
     target = Target.parse(target, registry)
     _check_precision(precision)

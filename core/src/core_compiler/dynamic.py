@@ -115,7 +115,9 @@ class DynamicModule(Module):
             )
         programs = [x.module.program for _, x in held if x.module]
         numbers = iter(range(len(programs)))
-        segments = tuple((route, x.segment, x.module and next(numbers)) for route, x in held)
+        segments = tuple(
+            (route, x.segment, next(numbers) if x.module else None) for route, x in held
+        )
         flow = Flow(self.parameters, self._outputs, segments)
         write_module(Path(path), self.target.to_dict(), programs, flow)
 

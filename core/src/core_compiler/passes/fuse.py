@@ -84,7 +84,7 @@ def fuse(graph: Graph) -> list[Group]:
                 group.anchor, group.route = value, route
             onward = route if value.op.role is Role.ELEMENTWISE else (value, *route)
             for x in value.inputs:
-                spread = x.size < value.size
+                spread = x.size < value.size or (onward is route and x.rank < value.rank)
                 reads[x].add(_Read(group, onward, repeatedly or spread))
     return groups[::-1]
 

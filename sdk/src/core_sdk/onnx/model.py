@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from onnx.defs import onnx_opset_version
+
 import core_compiler as cc
 
 from .operators.ragged import Ragged
@@ -12,7 +14,7 @@ from .protos import DTYPES, Node, Parser, Port, has_function, load, opsets_of, s
 from .scope import Call, Scope
 from .table import OPERATORS
 
-OLDEST_OPSET = 7
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 
 class Model(cc.Traceable):
@@ -46,6 +48,8 @@ class Model(cc.Traceable):
             return None
         version = opsets.get(node.domain, 0)
         schema = schema_of(node.domain, node.op, version)
+        if not node.domain and version > (newest := min(NEWEST_OPSET, onnx_opset_version())):
+            return f"opset {version} (export at {newest} or lower, or upgrade core-sdk and onnx)"
         if node.kind not in OPERATORS and not (schema and has_function(schema)):
             return f"the operator {node.kind!r}"
         if not schema:

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 import core_compiler as cc
 
 from .frontend import external_file, regular
 
-DTYPES = {
+DTYPES: dict[int, cc.DType] = {
     helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype
     for dtype in cc.DType
     if dtype is not cc.DType.INDEX
@@ -275,8 +275,8 @@ def function_of(
         names = [name if x is not None else "" for name, x in zip(node.inputs, inputs, strict=True)]
         proto = helper.make_node(node.op, names, node.outputs, domain=node.domain)
         for name, value in attrs.items():
-            kind = int(schema.attributes[name].type)
-            proto.attribute.append(helper.make_attribute(name, _message(value), attr_type=kind))  # type: ignore[arg-type]
+            kind = schema.attributes[name].type.value
+            proto.attribute.append(helper.make_attribute(name, _message(value), attr_type=kind))
         text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
             version, proto.SerializeToString(), [_type(x).SerializeToString() for x in inputs]
         )

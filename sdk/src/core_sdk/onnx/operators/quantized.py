@@ -218,7 +218,7 @@ def _biased(n: Call, y: Quantized, bias: Any, axis: int) -> Quantized | Value:
     if isinstance(bias, Quantized) and bias.scale.is_constant and y.scale.is_constant:
         if np.allclose(spread(bias.scale).array(), y.scale.array(), rtol=1e-6, atol=0):
             return replace(y, zero=y.zero - spread(t.cast(bias.centred, DType.INT32)))
-    return y.plain(n) + spread(n.plain(bias))  # type: ignore[no-any-return]
+    return y.plain(n) + spread(n.plain(bias))
 
 
 def _narrow(*operands: object) -> bool:
@@ -252,7 +252,7 @@ def gemm(n: Call, a: Quantized, b: Quantized, c: Any = None, **attrs: Any) -> An
 def transpose(n: Call, x: Quantized, **attrs: Any) -> Quantized:
     def moved(part: Value) -> Value:
         whole = t.reshape(part, (1,) * (x.q.rank - part.rank) + part.shape)
-        return OPERATORS["Transpose"](n, whole, **attrs) if part.rank else part  # type: ignore[no-any-return]
+        return OPERATORS["Transpose"](n, whole, **attrs) if part.rank else part
 
     return Quantized(moved(x.q), moved(x.zero), moved(x.scale), x.dtype)
 

@@ -135,7 +135,7 @@ def resize(
         factors = n.numbers(scales)
         wanted = [int(np.float32(f) * np.float32(m)) for f, m in zip(factors, extents, strict=True)]
     cropping = method.coordinate_transformation_mode == "tf_crop_and_resize"
-    bounds = n.numbers(roi) if cropping else [0] * len(chosen) + [1] * len(chosen)
+    bounds = n.numbers(roi) if cropping else [0.0] * len(chosen) + [1.0] * len(chosen)
     blended = method.mode != "nearest"
     y = t.cast(x, DType.FLOAT32) if blended and x.dtype is not DType.FLOAT64 else x
     for i in sorted(range(len(chosen)), key=lambda i: (factors[i], -i)):

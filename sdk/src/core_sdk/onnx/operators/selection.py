@@ -100,7 +100,7 @@ def non_max_suppression(
     )
     eligible = scores.valid if isinstance(scores, Ragged) else cc.constant(True)
     boxes, scores = whole(boxes), whole(scores)
-    batch, classes, extent = scores.shape
+    _, classes, extent = scores.shape
     most, overlap = most or cc.constant(0, DType.INT64), overlap or cc.constant(0.0)
     n.require(t.between(overlap, 0, 1), "the threshold of overlap must lie between 0 and 1")
     limit = min(max(n.number(most), 0), extent) if most.is_constant else extent

@@ -212,6 +212,12 @@ def average_pool(
     spatial = x.shape[2:]
     stated = window_of(spatial, **attrs)
     window = _ceiled(stated, spatial, ceil_mode)
+    if count_include_pad and max(window.dilations) > 1:
+        t.expect(
+            window.output(spatial) == stated.output(spatial),
+            "ONNX does not say what divides a dilated window that overhangs the padding, and its "
+            "runtimes disagree; clear ceil_mode or count_include_pad",
+        )
     counts = np.ones(())
     for taps, size, pads in zip(_taps(window, spatial), spatial, stated.pads, strict=True):
         before, after = pads if count_include_pad else (0, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -20,14 +21,17 @@ _MIRROR = "http://deb.debian.org/debian"
 
 
 def data_dir() -> Path:
-    return Path(os.environ.get("CORE_DATA_DIR") or platformdirs.user_data_dir("core-compiler"))
+    folder = os.environ.get("CORE_DATA_DIR") or platformdirs.user_data_dir("core-compiler")
+    return Path(folder).absolute()
 
 
 class MissingToolError(cc.DeviceError):
     """A bundle has not been fetched. `sdk fetch` learns from this what a target needs."""
 
     def __init__(self, bundle: Bundle, target: str) -> None:
-        super().__init__(f"{bundle.summary} is not installed; run `sdk fetch '{target}'`")
+        super().__init__(
+            f"{bundle.summary} is not installed; run `sdk fetch {shlex.quote(target)}`"
+        )
         self.bundle = bundle
 
 

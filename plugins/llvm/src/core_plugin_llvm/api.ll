@@ -6,6 +6,7 @@
 
 @api.damaged = private constant ${damaged}
 @api.misaligned = private constant ${misaligned}
+@api.askew = private constant ${askew}
 @api.exhausted = private constant ${exhausted}
 
 %Model = type { ptr, [${frame_words} x ptr], [${checks} x i8] }
@@ -37,6 +38,7 @@ allocate:
 fill:
   %beyond = getelementptr i8, ptr %block, ${word} 127
   %model = call ptr @llvm.ptrmask(ptr %beyond, ${word} -128)
+  ${advise}
   store ptr %block, ptr %model
   %pool = call ptr @core_pool_open(${word} %threads)
   %arena = getelementptr i8, ptr %model, ${word} ${arena_at}
@@ -64,10 +66,16 @@ entry:
   %frame = getelementptr %Model, ptr %model, i32 0, i32 1
   %flags = getelementptr %Model, ptr %model, i32 0, i32 2
   ${arguments}
+  %excess = and ${word} %bits, ${alignment_mask}
+  %aligned = icmp eq ${word} %excess, 0
+  br i1 %aligned, label %run, label %askew
+askew:
+  ret ptr @api.askew
+run:
   call void @core_run(ptr %frame)
   br label %judge
 judge:
-  %left = phi i32 [${checks}, %entry], [%n, %read]
+  %left = phi i32 [${checks}, %run], [%n, %read]
   %passed = icmp eq i32 %left, 0
   br i1 %passed, label %done, label %read
 read:
@@ -110,15 +118,28 @@ done:
   ret void
 }
 
+; Asks Linux for huge pages, as NumPy does for the arena of a module that runs in Python.
+declare i32 @madvise(ptr, ${word}, i32)
+define internal void @advise(ptr %block, ${word} %bytes) alwaysinline {
+  %beyond = getelementptr i8, ptr %block, ${word} 65535
+  %page = call ptr @llvm.ptrmask(ptr %beyond, ${word} -65536)
+  %rest = sub ${word} %bytes, 131072
+  call i32 @madvise(ptr %page, ${word} %rest, i32 14)
+  ret void
+}
+
 define internal void @set(ptr %model, i32 %slot, ptr %value) alwaysinline {
   %at = getelementptr %Model, ptr %model, i32 0, i32 1, i32 %slot
   store ptr %value, ptr %at
   ret void
 }
 
-define internal void @pass(ptr %model, i32 %slot, ptr %addresses, i32 %n) alwaysinline {
+; Puts the nth address in the frame, and merges it into %bits.
+define internal ${word} @pass(ptr %model, i32 %slot, ptr %addresses, i32 %n, ${word} %bits) alwaysinline {
   %at = getelementptr ptr, ptr %addresses, i32 %n
   %address = load ptr, ptr %at
   call void @set(ptr %model, i32 %slot, ptr %address)
-  ret void
+  %own = ptrtoint ptr %address to ${word}
+  %merged = or ${word} %bits, %own
+  ret ${word} %merged
 }

@@ -19,9 +19,7 @@ class ExportingCodegen(LlvmCodegen, Exportable):
         self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target, name: str
     ) -> Library:
         toolchain, info = self.toolchain(target), self.info(kernels, target)
-        if "windows" in toolchain.triple:
-            raise cc.TargetError(f"{target} cannot be exported: the runtime needs POSIX threads")
         source = internal(self.module(kernels, target))
         header = weights_header(plan, source)
         code = toolchain.compile(source + api_source(name, plan, info, header, toolchain))
-        return Library(toolchain.triple, code, header, info["threads"])
+        return Library(toolchain.triple, code, header, info["threads"], info.get("alignment"))

@@ -20,13 +20,15 @@ class Library:
     """An object file that defines the functions of `model.h`, and no other global symbol.
 
     Its `open` accepts only weights that begin with `header`. `threads` is how many the target asks
-    for, if it says. `link` is whether a C library is at hand with which to make a shared library.
+    for, if it says. `alignment` is what inputs and outputs need, if more than their elements do.
+    `link` is whether zig should be used to make a shared library and the example.
     """
 
     triple: str
     code: bytes
     header: bytes
     threads: int | None = None
+    alignment: int | None = None
     link: bool = True
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -71,19 +72,35 @@ class Compiler:
             else None
         )
 
+    @staticmethod
+    def for_sysroot(triple: str, sysroot: Path) -> Compiler:
+        """zig's clang and lld alone, with the C and C++ libraries of a GCC-based system."""
+        script = f'#!/bin/sh\nexec {shlex.join(zig("ld.lld"))} "$@"\n'.encode()
+        linker = data_dir() / "zig" / f"ld.lld-{hashlib.sha256(script).hexdigest()[:16]}"
+        if not linker.exists():
+            linker.parent.mkdir(parents=True, exist_ok=True)
+            with cc.replacing(linker) as file:
+                file.write(script)
+                os.fchmod(file.fileno(), 0o755)
+        headers = Path(zig()[0]).parent / "lib/include"
+        flags = (f"--target={triple}", f"--sysroot={sysroot}", f"-isystem{headers}", "-O2", "-s")
+        return Compiler(tuple(zig("clang", *flags, "-fuse-ld=lld", f"--ld-path={linker}")))
+
     def build(self, files: Mapping[str, bytes], *flags: str, output: str = "program") -> bytes:
         """What it makes of `files`. Headers among them are only put in reach of the others."""
-        cache = str(data_dir() / "zig")
-        environment = {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache, **os.environ}
-        inputs: Sequence[str] = [name for name in files if not name.endswith(".h")]
+        inputs = [name for name in files if not name.endswith(".h")]
         with tempfile.TemporaryDirectory() as folder:
+            caches = {
+                "ZIG_GLOBAL_CACHE_DIR": str(data_dir() / "zig"),
+                "ZIG_LOCAL_CACHE_DIR": folder,
+            }
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
             try:
                 done = subprocess.run(
                     [*self.command, *inputs, *flags, "-o", output],
                     cwd=folder,
-                    env=environment,
+                    env=caches | os.environ,
                     capture_output=True,
                     text=True,
                     errors="replace",

@@ -51,7 +51,7 @@ class RemoteDevice(cc.Device):
                 "compile with the -mtriple of that device, or use another"
             )
         self.emulated = transport.emulated or not native
-        self.description = f"{arch} {'emulated ' * self.emulated}on {transport.name}"
+        self.description = transport.name if transport.emulated else f"{arch} on {transport.name}"
 
     @abstractmethod
     def link(self, program: cc.Program, header: bytes) -> Runner:

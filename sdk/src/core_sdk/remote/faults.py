@@ -29,10 +29,10 @@ _LOADER = {
     r"undefined symbol: ([^\s,]+)|Error relocating \S+ (\S+): symbol not found": (
         f"has libraries that lack the symbol {{0}}; {_REBUILD}"
     ),
-    r"Could not open '(\S+ld-\S+)'": "lacks the dynamic loader {0}",
 }
 _EXCEPTION = re.compile(
-    r"throwing an instance of '(.+?)'(?:\s+what\(\): +(.*))?|uncaught exception of type ([^\s]+?)(?:: (.*))?$",
+    r"throwing an instance of '(.+?)'(?:\s+what\(\): +(.*))?"
+    r"|uncaught exception of type (\S+?)(?:: (.*))?$",
     re.MULTILINE,
 )
 

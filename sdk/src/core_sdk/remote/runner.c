@@ -20,6 +20,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <time.h>
@@ -29,7 +30,7 @@
 #endif
 
 typedef uint64_t word;
-enum { VERSION = 1, ALIGNMENT = 128 };
+enum { VERSION = 1, ALIGNMENT = 128, HUGE_PAGE = 2 << 20 };
 enum { HELLO = 1, OPEN, RUN, TIME, PROFILE, DONE, FAILED, SIGNALLED };
 struct header { word kind, size; };
 
@@ -85,7 +86,9 @@ static void check(const char *problem) {
 
 static void *allocate(word size) {
   void *memory = NULL;
-  if (size >= SIZE_MAX || posix_memalign(&memory, ALIGNMENT, size + 1)) check("it is out of memory");
+  size_t alignment = size < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE;
+  if (size >= SIZE_MAX || posix_memalign(&memory, alignment, size + 1)) check("it is out of memory");
+  if (size >= HUGE_PAGE && sizeof(void *) == 8) madvise(memory, size, MADV_HUGEPAGE);
   return memory;
 }
 

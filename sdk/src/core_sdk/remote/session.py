@@ -21,6 +21,7 @@ _HEADER = struct.Struct("<QQ")
 # The host sends nothing past a file until it is asked again, so `head` cannot read too far.
 _SCRIPT = (
     "echo @core connected; umask 077; mkdir -p {folder} && cd {folder} || exit 1; "
+    '[ -O . ] || {{ echo "$PWD belongs to another user" >&2; exit 1; }}; '
     'take() {{ if [ -f $1 ] && [ $(wc -c <$1) -eq $2 ]; then touch $1; else echo "@core send $1"; '
     "head -c $2 >$1.$$ && [ $(wc -c <$1.$$) -eq $2 ] && chmod 700 $1.$$ && mv -f $1.$$ $1 "
     "|| {{ rm -f $1.$$; exit 1; }}; fi; }}; "
@@ -58,7 +59,9 @@ def words(*numbers: int) -> memoryview:
 
 def ask_system(transport: Transport) -> list[str]:
     """The device's operating system and architecture."""
-    channel = Channel(transport, "echo @core $(uname -s) $(uname -m)")
+    channel = Channel(
+        transport, "echo @core $(uname -s || echo unknown) $(uname -m || echo unknown)"
+    )
     try:
         return channel.line()
     except ChannelError:
@@ -81,7 +84,7 @@ class Session:
             folder=f"{home}/core-runner-{VERSION}",
             takes="; ".join(f"take {x.name} {x.size}" for x in files.values()),
             libraries=f"export LD_LIBRARY_PATH={libraries};" if settings.libs else "",
-            launcher=settings.launcher,
+            launcher=f"{settings.launcher} {shlex.join(transport.start)}",
             runner=runner.name,
             weights=weights.name,
         )
@@ -93,6 +96,8 @@ class Session:
             raise faults.unreachable(transport.name, channel.last_words()[1]) from None
         try:
             while (request := channel.line()) != ["start"]:
+                if len(request) != 2 or request[1] not in files:
+                    self._garbled()
                 channel.write(files[request[1]].pieces)
             kind, size = _HEADER.unpack(channel.read(_HEADER.size))
             if kind != Kind.HELLO or size % 8 or not 8 <= size <= 1024:

@@ -61,16 +61,23 @@ class Transport:
     settings: Settings
     arch: str | None = None
     emulated: bool = False
+    start: tuple[str, ...] = ()
+    """What comes between the user's launcher and the runner."""
 
 
 @dataclass(frozen=True)
 class Emulator:
-    """How qemu runs the programs of `target`. Dynamically linked ones need a `sysroot`."""
+    """How qemu runs the programs of `target`.
+
+    Dynamically linked ones need a `sysroot`, which may be /, and more folders of `libraries`. Those
+    also apply when this machine can run the programs itself.
+    """
 
     target: cc.Target
     arch: str
     cpu: str = "max"
     sysroot: Path | None = None
+    libraries: tuple[Path, ...] = ()
 
     def command(self, cpu: str = "") -> list[str]:
         name = f"qemu-{_QEMU_NAMES.get(self.arch, self.arch)}"
@@ -82,12 +89,19 @@ class Emulator:
             program = str(QEMU.require(self.target) / f"usr/bin/{name}-static")
         else:
             raise cc.DeviceError(f"{self.arch} programs need {name} on the PATH, or --remote")
-        return [
-            program,
-            "-cpu",
-            cpu or self.cpu,
-            *(["-L", str(self.sysroot)] if self.sysroot else []),
-        ]
+        return [program, "-cpu", cpu or self.cpu]
+
+    def loader(self, first: str | None = None) -> list[str]:
+        """What starts a program with this sysroot and these libraries, or those in `first`."""
+        folders = [*filter(None, [first]), *map(str, self.libraries)]
+        if not self.sysroot:
+            return []
+        loaders = sorted(self.sysroot.glob("lib*/ld-linux*.so*"))
+        if not loaders:
+            raise cc.DeviceError(f"the sysroot {self.sysroot} has no dynamic loader in lib/")
+        for pattern in ("lib*/*-linux-*", "usr/lib*/*-linux-*", "lib*", "usr/lib*"):
+            folders += map(str, sorted(self.sysroot.glob(pattern)))
+        return [str(loaders[0]), "--library-path", ":".join(folders)]
 
 
 def transport_for(url: str | None, emulator: Emulator) -> Transport:
@@ -124,13 +138,13 @@ def transport_for(url: str | None, emulator: Emulator) -> Transport:
         case "adb":
             shell = (_program("adb"), *(["-s", place] if place else []), "shell", "-T")
             return Transport(name, shell, "/data/local/tmp", settings)
-        case "local" if not place:
-            return Transport("this machine", ("sh", "-c"), _local_home(), settings, host)
-        case "qemu":
-            launcher = f"{settings.launcher} {shlex.join(emulator.command(place))}"
-            settings = settings.model_copy(update={"launcher": launcher})
-            name = f"qemu-{emulator.arch}"
-            return Transport(name, ("sh", "-c"), _local_home(), settings, emulator.arch, True)
+        case "local" | "qemu" if parts.scheme == "qemu" or not place:
+            qemu = emulator.command(place) if parts.scheme == "qemu" else []
+            start = (*qemu, *emulator.loader(settings.libs))
+            name, arch = (
+                (f"qemu-{emulator.arch}", emulator.arch) if qemu else ("this machine", host)
+            )
+            return Transport(name, ("sh", "-c"), _local_home(), settings, arch, bool(qemu), start)
     raise cc.InputError(f"{url!r} is not a remote; write {_EXAMPLES}")
 
 

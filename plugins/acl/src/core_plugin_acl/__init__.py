@@ -1,0 +1,1 @@
+"""Offloads convolution, fully connected and pooling layers to Arm Compute Library."""

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from .compute import Compute, Stage, Table
 from .dispatcher import Selection
 from .dtypes import Array, aligned_empty
+from .errors import ModelError
 from .evaluator import Evaluator
 from .graph import Graph, Value
 from .ir import Buffer
@@ -152,7 +153,12 @@ def constant_offsets(sizes: Sequence[int]) -> list[int]:
 def allocate_constants(sizes: Sequence[int]) -> tuple[Array, ...]:
     """Memory for constants, in one block and in the order of use, which suits prefetching."""
     *offsets, total = constant_offsets(sizes)
-    block = aligned_empty(total, ALIGNMENT)
+    try:
+        block = aligned_empty(total, ALIGNMENT)
+    except MemoryError:
+        raise ModelError(
+            f"the model's constants take {total:,} bytes, for which this machine lacks the memory"
+        ) from None
     return tuple(
         block[start : start + nbytes] for start, nbytes in zip(offsets, sizes, strict=True)
     )

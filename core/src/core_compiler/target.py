@@ -22,7 +22,8 @@ TargetLike: TypeAlias = "Target | str | Mapping[str, Any]"
 
 Words = Annotated[
     tuple[str, ...],
-    pydantic.BeforeValidator(lambda x: [w for w in x.split(",") if w] if isinstance(x, str) else x),
+    pydantic.BeforeValidator(lambda x: [x] if isinstance(x, str) else x),
+    pydantic.AfterValidator(lambda words: tuple(filter(None, ",".join(words).split(",")))),
 ]
 """An option that takes a list, written with commas."""
 

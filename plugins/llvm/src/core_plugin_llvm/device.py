@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -28,6 +29,10 @@ define void @core_clock(ptr %ticks, i64 %n) nounwind {{
   ret void
 }}
 """
+
+_BRIEF_WORK = 10**8
+"""Operations and bytes that take no time to speak of, under any schedule."""
+_BRIEF_SECONDS = 1
 
 
 class _Process:
@@ -113,8 +118,19 @@ class _Frame:
         self.address = ctypes.addressof(self.words)
 
 
+def _no_room(plan: cc.Plan) -> cc.DeviceError:
+    needed = plan.arena_bytes + sum(spec.nbytes for spec in plan.outputs)
+    return cc.DeviceError(
+        f"a run needs {needed:,} bytes, for which this machine lacks the memory; use smaller inputs"
+    )
+
+
 class HostExecutable(cc.Executable):
-    """One native call for each run, without the GIL. Concurrent runs get a frame each."""
+    """One native call for each run, without the GIL. Concurrent runs get a frame each.
+
+    Python cannot raise KeyboardInterrupt during a native call. So until runs are known to be brief,
+    that call is made by another thread, for which the caller waits.
+    """
 
     def __init__(self, program: cc.Program, process: _Process) -> None:
         self._program, self._process = program, process
@@ -123,15 +139,22 @@ class HostExecutable(cc.Executable):
         kernels = {step.kernel for step in program.plan.steps}
         self._code = process.link(program.artifact.files[OBJECT], kernels) if kernels else {}
         # The frame's base for constants stays 0, so that they are used wherever they already lie.
-        words = step_table(program, [constant.ctypes.data for constant in program.constants])
+        addresses = [constant.ctypes.data for constant in program.constants]
+        words = step_table(program.plan, program.artifact.info["serial"], addresses)
         self._table = np.array(
             [self._code[x] if isinstance(x, str) else x for x in words], np.uintp
         )
         self._frames: list[_Frame] = []
+        self._brief = sum(x.flops + x.nbytes for x in program.report.groups) < _BRIEF_WORK
 
     def _new_frame(self) -> _Frame:
         program = self._program
-        return _Frame(program.plan, self._table, program.artifact.info["scratch"], self._threads)
+        try:
+            return _Frame(
+                program.plan, self._table, program.artifact.info["scratch"], self._threads
+            )
+        except MemoryError:
+            raise _no_room(program.plan) from None
 
     def run(self, inputs: Sequence[cc.Array]) -> list[cc.Array]:
         try:
@@ -143,14 +166,35 @@ class HostExecutable(cc.Executable):
         return outputs
 
     def _run(self, frame: _Frame, inputs: Sequence[cc.Array]) -> list[cc.Array]:
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        try:
+            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        except MemoryError:
+            raise _no_room(self._program.plan) from None
         words, slot = frame.words, _FIRST_INPUT
         words[0] = self._process.pools[self._threads]
         for array in (*inputs, *outputs):
             words[slot] = _data_pointer(id(array) + _DATA_OFFSET).value
             slot += 1
-        self._process.run(frame.address)
+        if self._brief:
+            self._process.run(frame.address)
+        else:
+            self._run_interruptibly(frame, [*inputs, *outputs])
         return outputs
+
+    def _run_interruptibly(self, frame: _Frame, arrays: Sequence[cc.Array]) -> None:
+        def work(_kept_alive: object) -> None:
+            start = time.perf_counter()
+            self._process.run(frame.address)
+            if frame.words[Slot.STEP_COUNT]:
+                self._brief = time.perf_counter() - start < _BRIEF_SECONDS
+
+        thread = threading.Thread(target=work, args=[arrays], daemon=True)
+        try:
+            thread.start()
+            thread.join()
+        except BaseException:
+            frame.words[Slot.STEP_COUNT] = 0
+            raise
 
     def profile(self, inputs: Sequence[cc.Array], repeats: int) -> list[float]:
         frame = self._new_frame()

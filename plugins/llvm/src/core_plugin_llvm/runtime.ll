@@ -89,13 +89,12 @@ done:
 }
 
 ; Runs every step. With no pool, or one that another caller has, it works alone. With a clock, it
-; calls clock(ticks, n) before step n and after the last.
+; calls clock(ticks, n) before step n and after the last. Setting the frame's count to 0 cancels it.
 define void @core_run(ptr %frame) nounwind {
 entry:
   %header = load %Frame, ptr %frame
   %pool = extractvalue %Frame %header, 0
   %steps = extractvalue %Frame %header, 1
-  %count = extractvalue %Frame %header, 2
   %scratch = extractvalue %Frame %header, 3
   %clock = extractvalue %Frame %header, 5
   %ticks = extractvalue %Frame %header, 6
@@ -118,6 +117,7 @@ tick:
   call void %clock(ptr %ticks, WORD %n)
   br label %test
 test:
+  %count = call WORD @step_count(ptr %frame)
   %more = icmp ult WORD %n, %count
   br i1 %more, label %launch, label %finish
 launch:
@@ -206,8 +206,8 @@ entry:
   %threads = load atomic WORD, ptr %pool monotonic, align BYTES
   br label %visit
 visit:
-  %distance = phi WORD [0, %entry], [%distance, %run], [%further, %leave]
-  %count = phi WORD [0, %entry], [%counted, %run], [%count, %leave]
+  %distance = phi WORD [0, %entry], [%distance, %ran], [%further, %leave]
+  %count = phi WORD [0, %entry], [%counted, %ran], [%count, %leave]
   %sum = add WORD %self, %distance
   %victim = urem WORD %sum, %threads
   %cursor = getelementptr %Pool, ptr %pool, i32 0, i32 11, WORD %victim
@@ -242,7 +242,13 @@ run:
   %stride = extractvalue %Frame %header, 4
   %offset = mul WORD %stride, %self
   %scratch = getelementptr i8, ptr %scratches, WORD %offset
+  %steps = call WORD @step_count(ptr %frame)
+  %cancelled = icmp eq WORD %steps, 0
+  br i1 %cancelled, label %ran, label %launch
+launch:
   call void %kernel(ptr %frame, ptr %refs, ptr %scratch, WORD %first, WORD %stop)
+  br label %ran
+ran:
   %counted = add WORD %count, 1
   br label %visit
 leave:
@@ -304,6 +310,12 @@ define internal void @wake(ptr %pool) nounwind {
   call i32 @pthread_cond_broadcast(ptr %condition)
   call i32 @pthread_mutex_unlock(ptr %mutex)
   ret void
+}
+
+define internal WORD @step_count(ptr %frame) alwaysinline {
+  %at = getelementptr %Frame, ptr %frame, i32 0, i32 2
+  %count = load atomic WORD, ptr %at monotonic, align BYTES
+  ret WORD %count
 }
 
 define internal i1 @has_work(ptr %cursor) alwaysinline {

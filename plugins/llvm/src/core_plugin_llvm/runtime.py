@@ -27,6 +27,7 @@ class Slot(IntEnum):
     """Or null, to run on the calling thread alone."""
     STEPS = 1
     STEP_COUNT = 2
+    """Another thread may set it to 0, which ends the run once the chunks under way are done."""
     SCRATCH = 3
     """`SCRATCH_STRIDE` bytes for each thread of the pool, aligned like the arena."""
     SCRATCH_STRIDE = 4
@@ -55,9 +56,11 @@ def runtime_source(toolchain: Toolchain) -> str:
     )
 
 
-def step_table(program: cc.Program, constant_offsets: Sequence[int]) -> list[int | str]:
+def step_table(
+    plan: cc.Plan, serial: Sequence[str], constant_offsets: Sequence[int]
+) -> list[int | str]:
     """The words of the steps. A string stands for the address of the kernel of that name."""
-    plan, serial = program.plan, set(program.artifact.info["serial"])
+    unshared = set(serial)
 
     def place(ref: cc.Ref) -> tuple[int, int]:
         match ref.space:
@@ -73,7 +76,7 @@ def step_table(program: cc.Program, constant_offsets: Sequence[int]) -> list[int
         words += [
             step.kernel,
             step.tasks,
-            int(step.tasks > 1 and step.kernel not in serial),
+            int(step.tasks > 1 and step.kernel not in unshared),
             len(refs),
             *refs,
         ]

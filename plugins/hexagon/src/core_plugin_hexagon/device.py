@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import core_compiler as cc
 from core_plugin_llvm import LlvmRemoteDevice
 from core_sdk.remote import Emulator, Runner
@@ -39,4 +37,4 @@ class HexagonDevice(LlvmRemoteDevice):
                 "qemu cannot run HVX floating point; leave out -mattr=+hvx-qfloat, "
                 "or use `sdk export` to run the model on a DSP"
             )
-        return replace(super().link(program, header), threads=1)  # qemu counts for each thread
+        return super().link(program, header)

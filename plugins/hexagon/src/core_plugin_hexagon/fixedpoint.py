@@ -92,6 +92,13 @@ def _terms(x: Value) -> list[_Term] | None:
             return [term._replace(scale=term.scale * factor) for term in terms]
     if x.op is ops.add and (left := _terms(x.inputs[0])) and (right := _terms(x.inputs[1])):
         return left + right
+    if x.op in (ops.pool, ops.reduce) and x.attrs["kind"] == "sum":
+        count = (
+            math.prod(x.attrs["window"].size) if x.op is ops.pool else x.inputs[0].size // x.size
+        )
+        match _terms(x.inputs[0]):
+            case [_Term(integers, scale, reach)] if scale.size == 1 and reach * count < 2**31:
+                return [_Term(x.with_inputs(integers), scale, reach * count)]
     return None
 
 
@@ -150,14 +157,17 @@ def _requantize(value: Value, _: Mapping[Value, int]) -> Value | None:
     x, zero = _peel(x, ops.add)
     if not (high and low and x.op is ops.rint and x.dtype is DType.FLOAT32):
         return None
-    terms = _terms(x.inputs[0]) or _float_term(x.inputs[0])
+    x, zero = x.inputs[0], zero or cc.constant(0, DType.INT32)
+    if x.op is ops.mul and x.inputs[0].op is ops.relu and (cc.scalar(x.inputs[1]) or 0) > 0:
+        x, low = x.with_inputs(x.inputs[0].inputs[0], x.inputs[1]), ops.maximum(low, zero)
+    terms = _terms(x) or _float_term(x)
     if not terms or not all(np.isfinite(term.scale).all() for term in terms):
         return None
     ties = all(_can_tie(term.scale) for term in terms)
     if not (found := _fixed(terms, ties)):
         return None
     total, bits = found
-    offset = ((zero or cc.constant(0, DType.INT32)) * 2 + 1) * 2 ** (bits - 1)
+    offset = (zero * 2 + 1) * 2 ** (bits - 1)
     if ties:  # which go to the even step
         total, offset = total + ops.bit_and(ops.shift_right(total, bits), 1), offset - 1
     steps = ops.shift_right(total + offset, bits)

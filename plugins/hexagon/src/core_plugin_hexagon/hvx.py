@@ -17,7 +17,7 @@ from .fixedpoint import high_factors
 from .target import VECTOR_BYTES
 
 _WORDS = "<32 x i32>"
-_BYTES = (DType.UINT8, DType.INT8)
+BYTES = (DType.UINT8, DType.INT8)
 _MOVES = {"bitcast", "select"}
 _ARITHMETIC = {"add", "sub", "mul", "fma", "neg", "fabs", "min", "max", "shl", "shr"}
 _LOGIC = {"lt", "le", "eq", "ne", "and", "or", "xor"}
@@ -61,7 +61,7 @@ def _lacking(x: Expr, features: frozenset[str]) -> str | None:
     """What one vector operation needs that is not there."""
     types = {y.dtype for y in (x, *x.args) if y.lanes > 1}
     match x:
-        case _ if x.dtype not in (*_BYTES, DType.INT32, DType.FLOAT32, DType.BOOL):
+        case _ if x.dtype not in (*BYTES, DType.INT32, DType.FLOAT32, DType.BOOL):
             return f"vectors of {x.dtype}"
         case _ if x.lanes * x.dtype.size > VECTOR_BYTES:
             return f"vectors of {x.lanes} lanes"
@@ -69,8 +69,8 @@ def _lacking(x: Expr, features: frozenset[str]) -> str | None:
             if "hvx-qfloat" not in features:
                 return "floating point, unless given -mattr=+hvx-qfloat"
             return None if op in _ARITHMETIC | _LOGIC else f"{op} of floats"
-        case ir.Apply(op="cast") if DType.BOOL not in types:
-            return None
+        case ir.Apply(op="cast" | "bitcast", args=[arg]):
+            return f"{x.dtype} from {arg.dtype}" if DType.BOOL in types or arg.lanes == 1 else None
         case ir.Apply(op=op) if op in _MOVES | _ARITHMETIC | _LOGIC:
             if len({_whole(dtype) for dtype in types}) > 1:
                 return f"{op} between {' and '.join(sorted(types))}"
@@ -88,7 +88,7 @@ def _lacking(x: Expr, features: frozenset[str]) -> str | None:
 
 def _whole(dtype: DType) -> int:
     """The lanes of a register. A predicate is taken to be of words."""
-    return VECTOR_BYTES if dtype in _BYTES else VECTOR_BYTES // 4
+    return VECTOR_BYTES if dtype in BYTES else VECTOR_BYTES // 4
 
 
 def _fits(x: Expr, dtype: DType) -> bool:
@@ -107,22 +107,6 @@ class ScalarEmitter(Emitter):
             choices = (ir.bitcast(choice, DType.INT32) for choice in x.args[1:])
             return self.value(ir.bitcast(ir.where(x.args[0], *choices), x.dtype))
         return super().compute(x)
-
-    def statement(self, stmt: ir.Stmt) -> None:
-        match stmt:
-            case ir.For(
-                var,
-                ir.Const(value=0),
-                ir.Const(value=2 | 3 | 4 as count),
-                _,
-                [*_, ir.Store()] as body,
-            ) if len(body) < 3:
-                for n in ir.as_index(
-                    range(int(count))
-                ):  # unrolled, so that its stores share packets
-                    super().statement(ir.If(ir.as_expr(True), [ir.Let(var, n), *body]))
-            case _:
-                super().statement(stmt)
 
 
 class HvxEmitter(ScalarEmitter):
@@ -144,14 +128,7 @@ class HvxEmitter(ScalarEmitter):
             case ir.Load():
                 return self._read(x)
             case ir.Shuffle(args=[arg]):
-                start, lanes = x.picks[0], _whole(x.dtype)
-                source = arg if arg.lanes > 1 else None
-                picks = (
-                    [(start + n) % lanes for n in range(lanes)]
-                    if source is not None
-                    else [0] * lanes
-                )
-                return self._permuted(arg, x, picks)
+                return self._shuffled(x, arg)
             case ir.Apply(op="select", args=[condition, a, b]) if condition.lanes == 1:
                 choices = ", ".join(self.typed(choice, x.lanes) for choice in (a, b))
                 return self.instruction(f"select {self.typed(condition)}, {choices}")
@@ -213,8 +190,10 @@ class HvxEmitter(ScalarEmitter):
         size = index.lanes * buffer.dtype.size
         return f"ptr {pointer}, i32 {size}, i1 {int(size > self.alignment(buffer, index))}"
 
-    def _permuted(self, arg: Expr, x: Expr, picks: list[int]) -> str:
-        kind, source = self.type(x.dtype, x.lanes), self.value(arg)
+    def _shuffled(self, x: ir.Shuffle, arg: Expr) -> str:
+        """A broadcast or a rotation."""
+        kind, source, lanes = self.type(x.dtype, x.lanes), self.value(arg), _whole(x.dtype)
+        picks = [(x.picks[0] + n) % lanes if arg.lanes > 1 else 0 for n in range(lanes)]
         if arg.lanes == 1:
             source = self.instruction(f"insertelement {kind} poison, {self.typed(arg)}, i32 0")
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"

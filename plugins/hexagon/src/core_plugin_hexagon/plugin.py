@@ -20,8 +20,12 @@ def targets() -> list[cc.TargetKind]:
 @cc.hookimpl
 def passes() -> list[cc.Pass]:
     from .fixedpoint import use_fixed_point
+    from .pixels import pad_pixels
 
-    return [cc.Pass("fixedpoint.hexagon", "lower", use_fixed_point, key="hexagon")]
+    return [
+        cc.Pass("fixedpoint.hexagon", "lower", use_fixed_point, key="hexagon", priority=1),
+        cc.Pass("pixels.hexagon", "lower", pad_pixels, key="hexagon", priority=1),
+    ]
 
 
 @cc.hookimpl

@@ -12,6 +12,7 @@ import core_compiler as cc
 from core_compiler import ir
 from core_sdk import cpu
 
+from . import pixels
 from .hvx import is_wide, obstacle
 from .target import VECTOR_BYTES
 
@@ -63,5 +64,8 @@ def _on_hvx(shared: cc.Strategy) -> cc.Strategy:
     return replace(shared, key="hexagon", schedule=schedule, check=check)
 
 
-_SHARED = ("matmul.cpu", "conv.cpu", "conv.cpu.depthwise", "vectors.cpu")
-STRATEGIES = [_on_hvx(strategy) for strategy in cpu.STRATEGIES if strategy.name in _SHARED]
+_SHARED = ("matmul.cpu", "conv.cpu", "conv.cpu.depthwise", "concat.cpu", "vectors.cpu")
+STRATEGIES = [
+    *(_on_hvx(strategy) for strategy in cpu.STRATEGIES if strategy.name in _SHARED),
+    _on_hvx(cc.Strategy("pad", "hexagon", pixels.interleave, check=pixels.check)),
+]

@@ -17,6 +17,7 @@ _FLOAT_UNITS = ("hvx-qfloat", "hvx-ieee-fp")
 class HexagonOptions(cc.Options):
     """HVX is on, for integers, in the version of the CPU."""
 
+    mtriple: Literal["hexagon"] = "hexagon"
     mcpu: Literal[
         "hexagonv66", "hexagonv67", "hexagonv68", "hexagonv69", "hexagonv71", "hexagonv73"
     ] = "hexagonv66"

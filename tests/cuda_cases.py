@@ -1,32 +1,29 @@
-"""Small workloads for CUDA's own schedules, and a way to interpret their clusters."""
+"""Small workloads for CUDA's own schedules."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from support import random_array, relative_error
 
 import core_compiler as cc
-from core_compiler import ir, ops
-from core_plugin_cuda import intrinsics
-from core_sdk import interpreter
+from core_compiler import ops
 
 
 def _constant(shape, dtype):
     return cc.constant(random_array(np.random.default_rng(1), shape, dtype))
 
 
-def _finished(graph, y, dtype):
+def _finished(graph, y, dtype, activation=ops.relu):
     """Adds a bias, a residual and an activation, and stores floats in the operands' type."""
-    y = ops.relu(y + _constant(y.shape[-1:], y.dtype) + graph.input("r", y.shape, y.dtype))
+    y = activation(y + _constant(y.shape[-1:], y.dtype) + graph.input("r", y.shape, y.dtype))
     graph.output("y", ops.cast(y, dtype=dtype) if y.dtype.is_float else y)
     return graph
 
 
-def matmul(a, b, dtype, constant=True):
+def matmul(a, b, dtype, constant=True, activation=ops.relu):
     graph, weights = cc.Graph(), "int8" if dtype == "uint8" else dtype
     right = _constant(b, weights) if constant else graph.input("b", b, weights)
-    return _finished(graph, graph.input("a", a, dtype) @ right, dtype)
+    return _finished(graph, graph.input("a", a, dtype) @ right, dtype, activation)
 
 
 def conv(image, size, filters, dtype, stride=1, groups=1, fill=0):
@@ -52,6 +49,8 @@ CASES = {
     "matmul-fp32-batched": partial(matmul, (2, 20, 64), (2, 64, 32), "float32", constant=False),
     "matmul-fp16": partial(matmul, (70, 512), (512, 64), "float16"),
     "matmul-fp16-odd": partial(matmul, (33, 129), (129, 19), "float16", constant=False),
+    "matmul-fp16-gelu": partial(matmul, (16, 8), (8, 32), "float16", activation=ops.gelu),
+    "matmul-fp16-column": partial(matmul, (3, 1), (1, 1), "float16"),
     "matmul-bf16": partial(matmul, (130, 96), (96, 48), "bfloat16"),
     "matmul-int8": partial(matmul, (40, 512), (512, 32), "uint8"),
     "conv-fp32": partial(conv, (1, 7, 6, 32), 3, 24, "float32"),
@@ -62,6 +61,7 @@ CASES = {
     "conv-int8-filled": partial(conv, (1, 6, 6, 32), 3, 16, "int8", fill=3),
     "attention-masked": partial(attention, 2, 32, 64, 32, 32, "float16", bias=(1, 64)),
     "attention-odd": partial(attention, 1, 19, 75, 24, 10, "float16", bias=(19, 75)),
+    "attention-thin": partial(attention, 1, 1, 1, 1, 1, "float16", bias=(1, 1)),
     "attention-bf16": partial(attention, 1, 20, 50, 64, 64, "bfloat16"),
 }
 
@@ -91,54 +91,3 @@ def assert_right(graph, inputs, result):
     halves = {x.dtype for x in graph.inputs.values() if x.dtype.is_half}
     tolerance = {"float16": 1e-3, "bfloat16": 8e-3}[halves.pop()] if halves else 1e-6
     assert relative_error(result, expected) <= tolerance * graph.outputs["y"].dtype.is_float
-
-
-def interpret(lowering, inputs):
-    for selection in lowering.selections:
-        selection.kernels = [as_one_block(kernel) for kernel in selection.kernels]
-    return interpreter.run(lowering, inputs)
-
-
-def as_one_block(kernel):
-    """A kernel in which each cluster is one block, with a copy of shared memory for each rank."""
-    ranks = kernel.hints.get("cluster", 1)
-    if ranks == 1:
-        return kernel
-    task = ir.Var.counter("cluster", kernel.tasks // ranks)
-    thread = ir.Var.counter("member", ranks * kernel.threads)
-    rank = thread // kernel.threads
-    wide = {
-        old: ir.Buffer(old.name, (ranks * old.size,), old.dtype, "shared")
-        for old in kernel.allocations
-        if old.scope == "shared"
-    }
-
-    def moved(x):
-        if isinstance(x, ir.Load | ir.Address) and x.buffer in wide:
-            index = rank * x.buffer.size + x.index
-            if isinstance(x, ir.Address):
-                return ir.Address(wide[x.buffer], index)
-            return ir.Load(wide[x.buffer], index, x.mask)
-        return x
-
-    def statement(s):
-        if isinstance(s, ir.Effect) and s.call.intrinsic is intrinsics.await_sent:
-            return ir.Barrier(source=s.source)
-        if isinstance(s, ir.Effect) and s.call.intrinsic.name.startswith("send_"):
-            place, owner, _, value = s.call.args
-            index = owner.cast("index") * place.buffer.size + place.index + ir.lane(4)
-            return ir.Store(wide[place.buffer], index, ir.rewrite(value, moved), source=s.source)
-        fields = {
-            name: ir.rewrite(x, moved) if isinstance(x, ir.Expr) else list(map(statement, x))
-            for name, x in vars(s).items()
-            if isinstance(x, ir.Expr | list)
-        }
-        if getattr(s, "buffer", None) in wide:
-            fields["buffer"] = wide[s.buffer]
-            if isinstance(s, ir.Store):
-                fields["index"] += rank * s.buffer.size
-        return replace(s, **fields)
-
-    own = [ir.Let(kernel.task, task * ranks + rank), ir.Let(kernel.thread, thread % kernel.threads)]
-    body = [*own, *map(statement, kernel.body)]
-    return ir.Kernel(task, kernel.tasks // ranks, body, thread, ranks * kernel.threads)

@@ -103,3 +103,14 @@ def test_running_out_of_memory_is_a_clear_error():
     graph.output("y", ops.broadcast(graph.input("x", (1,)), shape=(1 << 37,)))
     with pytest.raises(cc.DeviceError, match="out of memory"):
         cc.compile(graph, "cuda").run({"x": X[0, :1]})
+
+
+def test_arrays_that_come_again_are_read_afresh(torch):
+    module, storage = doubling(), torch.zeros(64, device="cuda")
+    for n in range(8):
+        for start in (0, 13):  # The second is not aligned as the kernels need.
+            x = storage[start : start + 12].view(3, 4).copy_(torch.from_numpy(X + n + start))
+            np.testing.assert_array_equal(module.run({"x": x})[0], 2 * (X + n + start))
+    storage[:12] = 1e7
+    with pytest.raises(cc.InputError, match="too large"):
+        module.run({"x": storage[:12].view(3, 4)})

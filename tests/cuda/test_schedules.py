@@ -1,8 +1,17 @@
 import pytest
-from cuda_cases import CASES, assert_right, configurations, interpret, lower
+from cuda_cases import CASES, assert_right, configurations, lower, matmul
 from support import random_inputs
 
 import core_compiler as cc
+from core_compiler import ir
+from core_plugin_cuda import tiling
+from core_sdk import interpreter
+
+
+@pytest.fixture(autouse=True)
+def every_tiling(monkeypatch):
+    """Small workloads stand in for large ones, so tilings that would be slow on them count too."""
+    monkeypatch.setattr(tiling, "_SPACE", None)
 
 
 def check(name, target, count):
@@ -13,7 +22,7 @@ def check(name, target, count):
         program = lowering.build()
         assert program.report.groups[-1].config == choice.config
         assert all(code.startswith(b"\x7fELF") for code in program.artifact.files.values())
-        assert_right(graph, inputs, *interpret(lowering, inputs))
+        assert_right(graph, inputs, *interpreter.run(lowering, inputs))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -26,6 +35,32 @@ def test_a_schedule_compiles_and_is_right_in_the_interpreter(name, arch, count):
 @pytest.mark.parametrize("name", CASES)
 def test_many_configurations_are_right_in_the_interpreter(name):
     check(name, "cuda -arch=sm_90", 60)
+
+
+def test_a_bulk_copy_reuses_a_stage_only_after_a_fence():
+    graph, before = CASES["matmul-fp16"](), set()
+    for choice in configurations(graph, "cuda -arch=sm_90", 24):
+        kernel = lower(graph, "cuda -arch=sm_90", choice).kernels[0]
+        loops = [s for s in ir.statements(kernel.body) if isinstance(s, ir.For)]
+        for loop in (s for s in loops if any(isinstance(x, ir.Barrier) for x in s.body)):
+            names = [
+                s.call.intrinsic.name if isinstance(s, ir.Effect) else type(s).__name__
+                for s in ir.statements(loop.body)
+            ]
+            if "copy_bulk_float16" in names:
+                before.add((choice.config["unit"], names[names.index("Barrier") - 1]))
+    assert before == {("mma", "fence_engines"), ("wgmma", "fence_engines")}
+
+
+@pytest.mark.gpu
+def test_a_crowded_multiprocessor_gives_the_same_result_every_time():
+    graph = matmul((100_000, 64), (64, 256), "float16")
+    config = tiling.Tiling("mma", 128, 32, 16, 32, 16, stages=3, slices=1, split=1)._asdict()
+    module = cc.compile(graph, "cuda", choose=lambda _: cc.Choice("matmul.cuda", config))
+    assert module.program.report.groups[0].config == config
+    inputs = random_inputs(graph)
+    first, *others = (module.run(inputs)[0].view("uint16") for _ in range(8))
+    assert all((first == other).all() for other in others)
 
 
 @pytest.mark.gpu

@@ -7,6 +7,9 @@ What only sensitive ops read, such as softmax, normalisation and reductions, sta
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
 
 import core_compiler as cc
 from core_compiler import DType, Value, ops
@@ -23,14 +26,22 @@ widen = cc.Op("widen", _widened, cc.Role.VIEW)
 """A cast that fuses as a view does: into each of its readers, and never into the store before it."""
 
 
-def _factors(value: Value, machine: cc.Machine) -> tuple[Value, ...]:
+def _factors(value: Value, machine: cc.Machine, half: DType) -> tuple[Value, ...]:
     """The operands that an op takes in half precision. On a CPU only dense products gain by it."""
     if machine.execution == "grid":
         multiplies = value.op in (ops.matmul, ops.conv, ops.attention)
     else:
         multiplies = value.op is ops.matmul or (value.op is ops.conv and value.attrs["groups"] == 1)
-    factors = value.inputs[:3] if multiplies else ()
-    return factors if all(x.dtype is DType.FLOAT32 for x in factors) else ()
+    factors = value.inputs[:3] if multiplies and not value.is_constant else ()
+    return factors if all(x.dtype is DType.FLOAT32 and _fits(x, half) for x in factors) else ()
+
+
+def _fits(x: Value, half: DType) -> bool:
+    """Weights that float16 cannot hold, as when a large scale is folded in, keep their product."""
+    if half is not DType.FLOAT16 or not x.is_constant or not x.size:
+        return True
+    weights = x.array()
+    return bool(max(-weights.min(), weights.max()) <= np.finfo(np.float16).max)
 
 
 def _viewed(value: Value) -> Value:
@@ -40,10 +51,12 @@ def _viewed(value: Value) -> Value:
     return value
 
 
-def _stored_in_half(graph: cc.Graph, machine: cc.Machine) -> set[Value]:
+def _stored_in_half(
+    graph: cc.Graph, machine: cc.Machine, factors: Mapping[Value, tuple[Value, ...]]
+) -> set[Value]:
     """The computed tensors that products read, and on a grid those that pass between products."""
     groups = cc.fuse(graph)
-    chosen = {_viewed(x) for group in groups for x in _factors(group.anchor, machine)}
+    chosen = {_viewed(x) for group in groups for x in factors[group.anchor]}
     if machine.execution == "grid":
         readers: defaultdict[Value, list[Value]] = defaultdict(list)
         for group in groups:
@@ -52,8 +65,8 @@ def _stored_in_half(graph: cc.Graph, machine: cc.Machine) -> set[Value]:
         chosen |= {
             group.root
             for group in groups
-            if _factors(group.anchor, machine)
-            and all(x.op is ops.pool or _factors(x, machine) for x in readers[group.root])
+            if factors[group.anchor]
+            and all(x.op is ops.pool or factors[x] for x in readers[group.root])
         }
     exact = {*graph.inputs.values(), *map(_viewed, graph.results)}
     return {x for x in chosen - exact if x.dtype is DType.FLOAT32 and not x.is_constant}
@@ -65,7 +78,8 @@ def narrow(graph: cc.Graph, target: cc.Target, precision: cc.Precision | None) -
     half, machine = _HALVES[precision], target.machine
     if half in machine.missing_dtypes:
         raise cc.TargetError(f"{target} cannot store {half}; leave out precision={precision!r}")
-    stored = _stored_in_half(graph, machine)
+    products = {value: _factors(value, machine, half) for value in graph.values()}
+    stored = _stored_in_half(graph, machine, products)
     new: dict[Value, Value] = {}
 
     def rounded(old: Value) -> Value:
@@ -82,7 +96,7 @@ def narrow(graph: cc.Graph, target: cc.Target, precision: cc.Precision | None) -
         if old.is_constant or not old.inputs:
             new[old] = old
             continue
-        if factors := _factors(old, machine):
+        if factors := products[old]:
             operands = [*map(rounded, factors), *map(restored, old.inputs[len(factors) :])]
         elif old.op.role is cc.Role.VIEW or old.op is ops.pool:
             operands = [new[x] for x in old.inputs]

@@ -97,7 +97,7 @@ class _Block:
                     score = ir.fma(ir.lanes_of(product, 2 * half, 2), self.w.attrs["scale"], bias)
                     score = k.let(ir.where(j < self.length, score, -math.inf))
                     scores += [ir.lanes_of(score, n) for n in range(2)]
-                highest = self._across(_greater, reduce(_greater, scores, peak))
+                highest = self._across(_greater, reduce(_greater, [peak, *scores]))
                 shift = k.let(ir.where(highest.eq(-math.inf), 0, highest))
                 fade, *row = (
                     k.call(cu.exp2, (x - shift) * math.log2(math.e)) for x in (peak, *scores)

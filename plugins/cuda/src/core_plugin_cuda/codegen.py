@@ -14,7 +14,7 @@ from core_compiler import DType, ir
 from core_sdk.cfamily import Dialect, Parameter, print_kernels
 
 from .driver import call
-from .overlap import overlapped
+from .overlap import overlapped, shared_bytes
 from .target import architecture
 
 FORMAT = 1
@@ -155,7 +155,7 @@ class CudaCodegen(cc.Codegen):
             "arch": arch,
             "dependent_launch": "dependent_launch" in machine.features,
             "kernels": {
-                kernel.name: {"shared": kernel.allocated_bytes("shared")} for kernel in kernels
+                kernel.name: {"shared": shared_bytes(kernel, machine)} for kernel in kernels
             },
         }
         return cc.Artifact({name: job.result() for name, job in jobs.items()}, info)

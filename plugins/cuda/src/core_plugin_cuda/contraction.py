@@ -9,6 +9,7 @@ of a cluster (`split`), which add up their sums through shared memory, in a fixe
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
 
@@ -18,7 +19,7 @@ from core_compiler.ir import Buffer, Builder, Expr, Index
 from core_sdk.contraction import Contraction, is_depthwise
 
 from . import intrinsics as cu, tensorcores, tiling
-from .epilogue import Epilogue
+from .epilogue import Epilogue, Sink
 from .multipliers import MULTIPLIERS, Multiplier, Part, Stage
 from .tiles import Layout, Team, only, pointer
 from .tiling import Tiling
@@ -37,23 +38,41 @@ def refusal(w: cc.Workload) -> str | None:
     return None
 
 
-def build(k: Builder, w: cc.Workload, **config: Any) -> None:
-    c, t = Contraction.of(w), Tiling(**config)
+def _space(w: cc.Workload) -> Iterator[cc.Config]:
+    return tiling.best(tiling.ranked(tiling.Problem.of(w), w.target.machine))
+
+
+def _build(k: Builder, w: cc.Workload, **config: Any) -> None:
+    contract(k, w.target.machine, Contraction.of(w), w, Tiling(**config))
+
+
+def contract(k: Builder, machine: cc.Machine, c: Contraction, sink: Sink, t: Tiling) -> None:
+    """Writes the kernel that computes a contraction."""
     grid = (c.batch, -(-c.rows // t.rows), -(-c.columns // t.columns), t.split)
     blocks = math.prod(grid)
-    # Twice what the grid needs leaves room for the next kernel to start.
-    resident = min(int(t.resident), 2 * -(-blocks // w.target.machine.cores))
-    for block, thread in k.grid(blocks, t.threads, cluster=t.split, resident=resident):
-        _Block(Team(k, thread, t.threads), w, c, t, ir.unravel(block, grid)).write()
+    share = int(tiling.share(blocks, t.split, machine))
+    resident = min(int(t.resident), 2 * share)
+    spare = (
+        min(65536 // (t.threads * resident), 255)
+        - int(t.registers)
+        + (40 if "mma" in t.unit else 8)
+    )
+    for block, thread in k.grid(blocks, t.threads, cluster=t.split, resident=resident, share=share):
+        _Block(Team(k, thread, t.threads), machine, c, sink, t, ir.unravel(block, grid)).write(
+            spare
+        )
 
 
 class _Block:
-    def __init__(self, team: Team, w: cc.Workload, c: Contraction, t: Tiling, place: Index) -> None:
-        self.k, self.team, self.w, self.c, self.t = team.k, team, w, c, t
+    def __init__(
+        self, team: Team, machine: cc.Machine, c: Contraction, sink: Sink, t: Tiling, place: Index
+    ) -> None:
+        self.k, self.team, self.sink, self.c, self.t = team.k, team, sink, c, t
         self.batch, self.down, self.across, self.rank = place
         self.steps = -(-c.total_depth // (t.depth * t.split))
-        k, (a, b) = self.k, w.inputs
-        run = 4 if t.slices * t.split > 1 else min(max(cu.CHUNK // w.output.dtype.size, 2), 8)
+        k, (batch, m, n, *r) = self.k, ir.counters((c.batch, c.rows, c.columns, *c.depth))
+        a, b = c.left(batch, m, tuple(r)), c.right(batch, tuple(r), n)
+        run = 4 if t.slices * t.split > 1 else min(max(cu.CHUNK // sink.output.dtype.size, 2), 8)
         self.unit: Multiplier = MULTIPLIERS[t.unit](k, team.thread, t, (a.dtype, b.dtype), run)
         self.stages = min(t.stages, self.steps)
         self.ahead = self.steps if self.steps <= t.stages else t.stages - 1 - self.unit.lag
@@ -61,12 +80,14 @@ class _Block:
         # The tiles come first, where they have the alignment that their swizzle needs.
         self.lefts = k.shared((self.stages * self.unit.left.size,), a.dtype)
         self.rights = k.shared((self.stages * self.unit.right.size,), b.dtype)
-        self.packed = self._pack() if cc.is_constant(b) else None
-        self.bulk = self.packed is not None and "bulk_copy" in w.target.machine.features
+        constant = all(x.buffer.scope == "constant" for x in ir.walk(b) if isinstance(x, ir.Load))
+        self.packed = self._pack() if constant else None
+        self.bulk = self.packed is not None and "bulk_copy" in machine.features
         self.signals = k.shared((self.stages + 1,), DType.UINT64)
         """One for each stage's bulk copy, and the last for the cluster's sums."""
 
-    def write(self) -> None:
+    def write(self, spare: int) -> None:
+        """`spare` is how many registers the main loop leaves for the epilogue's operands."""
         k, t, unit = self.k, self.t, self.unit
         self._begin()
         parts, sums = unit.parts(), []
@@ -74,8 +95,8 @@ class _Block:
             sums.append(_Sum(self, t.slices, t.rows))
         if t.split > 1:
             sums.append(_Sum(self, t.split, t.rows // t.split))
-        epilogue = Epilogue(k, self.w, map(self._place, sums[-1].parts() if sums else parts))
-        epilogue.fetch("constant")
+        epilogue = Epilogue(k, self.sink, map(self._place, sums[-1].parts() if sums else parts))
+        epilogue.fetch("constant", min(spare // 2, 16))
         if t.split > 1:
             k.call(cu.await_cluster)
 
@@ -83,10 +104,11 @@ class _Block:
         for step in ir.as_index(range(self.ahead)):
             self._fetch_inputs(step)
             k.call(cu.commit_copies)
-        epilogue.fetch("input")
+        epilogue.fetch("input", min(spare, 48))
         for step in k.range(self.steps):
             k.call(cu.await_copies(self.ahead - 1))
-            unit.publish()
+            if t.unit == "wgmma" or (self.bulk and self.steps > self.stages):
+                k.call(cu.fence_engines)
             k.barrier()
             slot = step % self.stages
             if self.bulk:
@@ -112,7 +134,7 @@ class _Block:
                     k.call(cu.init_signal, self.signals.address(number))
                 k.call(cu.publish_signals)
                 if t.split > 1:
-                    nbytes = t.rows * t.columns * self.w.dtype.size
+                    nbytes = t.rows * t.columns * self.sink.dtype.size
                     k.call(cu.expect_bytes, self.signals.address(self.stages), nbytes)
         if t.split > 1:
             k.call(cu.join_cluster)
@@ -159,7 +181,9 @@ class _Block:
     def _pack(self) -> Buffer:
         c, t, layout = self.c, self.t, self.unit.right
         shape = (c.batch, -(-c.columns // t.columns), t.split * self.steps, layout.size)
-        return cc.Compute(shape, lambda *i: self._right(*i[:3], *layout.index(i[3]))).stage
+        return cc.Compute(
+            shape, lambda *i: self._right(i[0], i[1], i[2], *layout.index(i[3]))
+        ).stage
 
     def _weights(self, step: Expr | int) -> Expr:
         """Where the packed tile for a step starts."""
@@ -201,7 +225,7 @@ class _Sum:
         self.block, self.k, self.versions, self.rows = block, block.k, versions, rows
         self.columns = block.t.columns
         pitch = tiling.sum_pitch(block.t)
-        self.memory = self.k.shared((versions, rows, pitch), block.w.dtype)
+        self.memory = self.k.shared((versions, rows, pitch), block.sink.dtype)
 
     def parts(self) -> list[Part]:
         """This thread's share of the totals."""
@@ -223,17 +247,18 @@ class _Sum:
         """Each block of the cluster gets its own rows from all."""
         k, block = self.k, self.block
         signal = block.signals.address(block.stages)
+        send = cu.send(self.memory.dtype, self.versions, block.team.size)
         for part in parts:
-            place = self.memory.address((block.rank, part.row % self.rows, part.column))
-            owner = (part.row // self.rows).cast(DType.INT32)
-            with k.when(part.present):
-                k.call(cu.send(self.memory.dtype), place, owner, signal, part.value)
+            at = ir.ravel((block.rank, part.row % self.rows, part.column), self.memory.shape)
+            at, owner = at.cast(DType.INT32), (part.row // self.rows).cast(DType.INT32)
+            k.call(send, self.memory.address(), at, part.value, owner, signal, part.present)
         k.call(cu.await_sent, signal, 0)
+        k.barrier()
         return self.parts()
 
 
 def _strategy(op: str) -> cc.Strategy:
-    return cc.Strategy(op, "cuda", cc.Schedule(f"{op}.cuda", build, tiling.space), check=refusal)
+    return cc.Strategy(op, "cuda", cc.Schedule(f"{op}.cuda", _build, _space), check=refusal)
 
 
 STRATEGIES = [_strategy("matmul"), _strategy("conv")]

@@ -130,7 +130,7 @@ class DeviceArray:
         release: Callable[[set[int]], None],
     ) -> None:
         self.shape, self.dtype = spec.shape, spec.dtype.numpy
-        self._pointer, self._gpu, self._fetch, self._release = pointer, gpu, fetch, release
+        self.pointer, self._gpu, self._fetch, self._release = pointer, gpu, fetch, release
         self._streams: set[int] = set()
 
     def __del__(self) -> None:
@@ -140,7 +140,7 @@ class DeviceArray:
         if copy is False:
             raise ValueError("an array on the GPU cannot be viewed from the host without a copy")
         array = np.empty(self.shape, self.dtype)
-        self._fetch(array, self._pointer)
+        self._fetch(array, self.pointer)
         return array.astype(dtype or self.dtype, copy=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -161,7 +161,7 @@ class DeviceArray:
         brain = self.dtype.name == "bfloat16"
         layout = {
             "version": 3,
-            "data": (self._pointer, False),
+            "data": (self.pointer, False),
             "shape": self.shape,
             "typestr": "<f2" if brain else self.dtype.str,
         }

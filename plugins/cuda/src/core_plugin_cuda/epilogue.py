@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-import core_compiler as cc
-from core_compiler import ir
-from core_compiler.ir import Builder, Expr, Index
+from core_compiler import DType, ir
+from core_compiler.ir import Buffer, Builder, Expr, Index
 
+from .intrinsics import exp2
 from .tiles import start_of
 
 _REGISTERS = 32
-"""How many a thread may spend on values that it has loaded and not yet used."""
+"""How many a thread spends on the operands of the stores that come next."""
+_LOG_TAIL = (-0.00294415918, 0.0295900469, -0.148665634, -0.918509363, -1.62788901, -1.0)
+"""Two to the power of this polynomial is within 3e-7 of erfc(x) / 2, for every x from 0 up."""
+
+
+class Sink(Protocol):
+    """Where results go. A `Workload` is one."""
+
+    dtype: DType
+    output: Buffer
+
+    def finish(self, index: Index, value: Expr) -> tuple[Expr, Expr]: ...
 
 
 class _Site(NamedTuple):
@@ -30,25 +41,25 @@ class Epilogue:
     waited for once for each store. `fetch` issues them early instead.
     """
 
-    def __init__(self, k: Builder, w: cc.Workload, places: Iterable[tuple[Index, Expr]]) -> None:
-        self.k, self.w = k, w
+    def __init__(self, k: Builder, sink: Sink, places: Iterable[tuple[Index, Expr]]) -> None:
+        self.k, self.sink = k, sink
         self.known: dict[Expr, Expr] = {}
         self.sites = []
         for index, mask in places:
-            result = ir.Var("result", w.dtype, max(i.lanes for i in index))
-            position, final = w.finish(index, result)
+            result = ir.Var("result", sink.dtype, max(i.lanes for i in (*index, mask)))
+            position, final = sink.finish(index, result)
             loads = [
                 x
                 for x in ir.walk(final)
                 if isinstance(x, ir.Load)
                 and not any(y is result or isinstance(y, ir.Load) for y in ir.walk(*x.args))
             ]
-            self.sites.append(_Site(result, position, final, mask, loads))
+            self.sites.append(_Site(result, ir.splat(position, result.lanes), final, mask, loads))
 
-    def fetch(self, scope: str) -> None:
-        """Loads the "constant" or the "input" operands: into registers if they fit, or into L2."""
+    def fetch(self, scope: str, spare: int) -> None:
+        """Loads the "constant" or the "input" operands: into `spare` registers, or else into L2."""
         loads = [x for x in self._missing(self.sites) if x.buffer.scope == scope]
-        if _registers(loads) <= _REGISTERS // (2 if scope == "constant" else 1):
+        if _registers([*self.known, *loads]) <= spare:
             self.known |= {x: self.k.let(x) for x in loads}
         else:
             for x in loads:
@@ -64,13 +75,31 @@ class Epilogue:
                         break
                     stop += 1
                 self.known |= {x: k.let(x) for x in self._missing(self.sites[number:stop])}
-            self.known[site.result] = k.let(value.cast(self.w.dtype))
-            final = ir.rewrite(site.final, lambda x: self.known.get(x, x))
-            k.store_flat(self.w.output, site.position, final, site.mask)
+            self.known[site.result] = k.let(value.cast(self.sink.dtype))
+            final = ir.rewrite(site.final, self._cheapened)
+            k.store_flat(self.sink.output, site.position, final, site.mask)
+
+    def _cheapened(self, x: Expr) -> Expr:
+        """Uses what has been loaded. Where a half type is stored, GELU takes a shorter way."""
+        if self.sink.output.dtype.is_half and isinstance(x, ir.Apply) and x.op == "fma":
+            erf, *halves = x.args
+            if isinstance(erf, ir.Apply) and erf.op == "erf" and x.dtype is DType.FLOAT32:
+                if all(ir.is_const(half, 0.5) for half in halves):
+                    return self._distribution(self.k.let(erf.args[0]))
+        return self.known.get(x, x)
+
+    def _distribution(self, x: Expr) -> Expr:
+        """(1 + erf(x)) / 2."""
+        size, power = ir.unary("fabs", x), ir.as_expr(_LOG_TAIL[0])
+        for coefficient in _LOG_TAIL[1:]:
+            power = ir.fma(power, size, coefficient)
+        power = self.k.let(power)
+        tail = ir.join([self.k.call(exp2, ir.lanes_of(power, n)) for n in range(x.lanes)])
+        return ir.where(x < 0, tail, 1 - tail)
 
     def _missing(self, sites: Sequence[_Site]) -> list[ir.Load]:
         return list(dict.fromkeys(x for site in sites for x in site.loads if x not in self.known))
 
 
-def _registers(loads: Iterable[ir.Load]) -> int:
+def _registers(loads: Iterable[Expr]) -> int:
     return sum(-(-x.lanes * x.dtype.size // 4) for x in loads)

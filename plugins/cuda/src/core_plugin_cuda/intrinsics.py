@@ -117,6 +117,13 @@ publish_signals = intrinsic(
     ordered("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;"),
     needs="bulk_copy",
 )
+fence_engines = intrinsic(
+    "fence_engines", (), None, ordered("fence.proxy.async.shared::cta;"), needs="bulk_copy"
+)
+"""Orders this thread's use of shared memory before that of bulk copies and wgmma.
+
+A barrier alone does not: a read that is still queued can see what a later bulk copy writes.
+"""
 expect_bytes = intrinsic(
     "expect_bytes",
     ("uint64*", "int32"),
@@ -174,11 +181,17 @@ await_sent = _await_signal("await_sent", "cluster")
 
 
 @cache
-def send(dtype: DType) -> Intrinsic:
-    """Stores four words at a place in the shared memory of the cluster's block of some rank."""
+def send(dtype: DType, blocks: int, threads: int) -> Intrinsic:
+    """Stores four words, if a condition holds, in the shared memory of one of a cluster's blocks.
 
-    def meaning(*_: object) -> None:
-        raise ValueError("it reaches another block; run the cluster as one block")
+    It takes a buffer, an offset, the words, the block's rank, its signal and the condition.
+    """
+
+    def meaning(
+        memory: list[Array], offsets: Array, words: Array, ranks: Array, _: object, sent: Array
+    ) -> None:
+        for offset, value, rank in zip(offsets[sent], words[sent], ranks[sent], strict=True):
+            memory[rank * threads][offset + np.arange(4)] = value
 
     text = (
         "{ .reg .b32 place, signal; "
@@ -187,7 +200,13 @@ def send(dtype: DType) -> Intrinsic:
         "[place], {%3, %4, %5, %6}, [signal]; }"
     )
     word = '"r"(__float_as_int({}))' if dtype.is_float else '"r"({})'
-    words = (word.format(f"${{3_{n}}}") for n in range(4))
-    template = ordered(text, shared("$0"), '"r"($1)', shared("$2"), *words)
-    params = (f"{dtype}*", "int32", "uint64*", f"{dtype}x4")
-    return intrinsic(f"send_{dtype}", params, None, template, meaning, needs="clusters")
+    words = (word.format(f"${{2_{n}}}") for n in range(4))
+    return intrinsic(
+        f"send_{dtype}",
+        (f"{dtype}*", "int32", f"{dtype}x4", "int32", "uint64*", "bool"),
+        None,
+        "if ($5) " + ordered(text, shared("$0 + $1"), '"r"($3)', shared("$4"), *words),
+        meaning,
+        needs="clusters",
+        collective=blocks * threads,
+    )

@@ -1,10 +1,10 @@
-"""Three ways for a block to multiply two tiles in shared memory: FMA, `mma` and `wgmma`."""
+"""The ways for a block to multiply two tiles in shared memory: by FMA, `mma` and `wgmma`."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from core_compiler import DType, ir
@@ -12,7 +12,7 @@ from core_compiler.ir import Buffer, Builder, Expr
 
 from . import tensorcores as tc
 from .intrinsics import uniform
-from .tiles import Layout, Swizzled, pointer
+from .tiles import Layout, Swizzled, Transposed, pointer
 from .tiling import Tiling
 
 
@@ -65,9 +65,6 @@ class Multiplier(ABC):
     def operand(self, row: Expr, column: Expr) -> tuple[Expr, Expr]:
         """The depth and the result's column that belong at a place in the right tile."""
 
-    def publish(self) -> None:  # noqa: B027
-        """Called when this thread's share of a step's tiles has arrived."""
-
     @abstractmethod
     def step(self, left: Stage, right: Stage, refill: Callable[[], None]) -> None:
         """Adds the tiles' product to the sums, and calls `refill` where that costs least."""
@@ -80,9 +77,11 @@ class Multiplier(ABC):
 
 
 class Fma(Multiplier):
-    """Each thread has a register tile, and reads both operands four floats at a time."""
+    """Each thread has a register tile, and reads four steps of depth from each of its rows at once."""
 
-    _UNROLLED = 1024
+    together = 1
+    """How many of a thread's rows are neighbours."""
+    unrolled = 512
     """Multiply-adds in the innermost loop."""
 
     def prepare(self) -> None:
@@ -91,9 +90,10 @@ class Fma(Multiplier):
         self.right = Layout(t.depth, t.columns, self.dtypes[1])
         across = 8 if self.columns % 32 == 0 and self.columns >= self.rows else 4
         # Lanes go in squares of four, which lets a 16-byte load serve half a warp at once.
-        row = self.row + lane % 2 + lane // (2 * across) * 2
+        row = self.row + (lane % 2 + lane // (2 * across) * 2) * self.together
         column = self.column + lane // 2 % across * 4
-        self.own_rows = [row + i for i in range(0, self.rows, 32 // across)]
+        starts = range(0, self.rows, 32 // across * self.together)
+        self.own_rows = [row + i + n for i in starts for n in range(self.together)]
         self.own_columns = [column + j for j in range(0, self.columns, 4 * across)]
         self.sums = [
             [self.k.register(self.zero, 4) for _ in self.own_columns] for _ in self.own_rows
@@ -102,23 +102,28 @@ class Fma(Multiplier):
     def operand(self, row: Expr, column: Expr) -> tuple[Expr, Expr]:
         return row, column
 
+    def read(self, stage: Stage, offset: Expr) -> Expr:
+        return self.k.let(stage.memory.flat(stage.start + offset + ir.lane(4)))
+
+    def factors(self, left: Stage, depth: Expr) -> Iterator[list[Expr]]:
+        """For each of four steps of depth, the value in each of the thread's rows."""
+        quads = [self.read(left, self.left.offset(row, depth)) for row in self.own_rows]
+        return ([ir.lanes_of(quad, r) for quad in quads] for r in range(4))
+
     def step(self, left: Stage, right: Stage, refill: Callable[[], None]) -> None:
         k, quads = self.k, self.depth // 4
         refill()
-
-        def read(stage: Stage, offset: Expr) -> Expr:
-            return k.let(stage.memory.flat(stage.start + offset + ir.lane(4)))
-
-        inner = math.gcd(quads, max(self._UNROLLED * 8 // (self.rows * self.columns), 1))
+        inner = math.gcd(quads, max(self.unrolled * 8 // (self.rows * self.columns), 1))
         for outer in k.range(quads // inner):
             for quad in k.range(inner, unroll=True):
                 depth = self.slice * self.depth + (outer * inner + quad) * 4
-                a = [read(left, self.left.offset(row, depth)) for row in self.own_rows]
-                for r in range(4):
-                    b = [read(right, self.right.offset(depth + r, j)) for j in self.own_columns]
+                for r, a in enumerate(self.factors(left, depth)):
+                    b = [
+                        self.read(right, self.right.offset(depth + r, j)) for j in self.own_columns
+                    ]
                     for x, sums in zip(a, self.sums, strict=True):
                         for y, total in zip(b, sums, strict=True):
-                            k.set(total, ir.fma(ir.lanes_of(x, r), y, total))
+                            k.set(total, ir.fma(x, y, total))
 
     def parts(self) -> list[Part]:
         return [
@@ -126,6 +131,27 @@ class Fma(Multiplier):
             for row, sums in zip(self.own_rows, self.sums, strict=True)
             for column, total in zip(self.own_columns, sums, strict=True)
         ]
+
+
+class Outer(Fma):
+    """The left tile is transposed as it is copied, so each step of depth is an outer product.
+
+    That takes four times the copies, but fewer registers, in banks that clash less.
+    """
+
+    together = 4
+    unrolled = 1024
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.left = Transposed(self.tiling.rows, self.tiling.depth, self.dtypes[0], padding=4)
+
+    def factors(self, left: Stage, depth: Expr) -> Iterator[list[Expr]]:
+        for r in range(4):
+            quads = [
+                self.read(left, self.left.offset(row, depth + r)) for row in self.own_rows[::4]
+            ]
+            yield [ir.lanes_of(quad, n) for quad in quads for n in range(4)]
 
 
 class _TensorCores(Multiplier):
@@ -213,9 +239,6 @@ class Wgmma(_TensorCores):
             group = ir.clamp(same, 0, group.hi).cast(DType.INDEX)
         return group * 4 + thread // 32 % 4
 
-    def publish(self) -> None:
-        self.k.call(tc.publish_tiles)
-
     def step(self, left: Stage, right: Stage, refill: Callable[[], None]) -> None:
         k, product = self.k, tc.wgmma(*self.dtypes, self.columns, self.left.span)
         first = self.slice * self.depth
@@ -247,4 +270,4 @@ class Wgmma(_TensorCores):
         return [p for i, total in enumerate(self.sums) for p in self.runs(row + 64 * i, [total])]
 
 
-MULTIPLIERS: dict[str, type[Multiplier]] = {"fma": Fma, "mma": Mma, "wgmma": Wgmma}
+MULTIPLIERS: dict[str, type[Multiplier]] = {"fma": Fma, "outer": Outer, "mma": Mma, "wgmma": Wgmma}

@@ -17,6 +17,8 @@ from core_compiler.ir import Expr, Stmt
 from .intrinsics import await_inputs, intrinsic
 
 _LINE = 128
+_RESERVED = 1024
+"""The shared memory that the driver takes for each block."""
 _REGISTERS = 80
 """For what is worked out early, together with the kernel's own sums."""
 _PINNED = {DType.INDEX: "r", DType.BOOL: "r", DType.FLOAT32: "f"}
@@ -32,9 +34,21 @@ def overlapped(kernel: ir.Kernel, machine: cc.Machine) -> ir.Kernel:
         body = [*_prefetches(kernel, kernel.task * kernel.threads + kernel.thread), *_waiting(body)]
     if kernel.fits_int32 and kernel.tasks * kernel.threads <= machine.cores * 1024:
         lets = (s for s in ir.statements(body) if isinstance(s, ir.Let))
-        room = _REGISTERS - sum(s.var.lanes for s in lets if isinstance(s.var, ir.Register))
+        most = min(_REGISTERS, 65536 // (kernel.threads * kernel.hints.get("resident", 1)) - 64)
+        room = most - sum(s.var.lanes for s in lets if isinstance(s.var, ir.Register))
         body = _pinning(body, {kernel.task, kernel.thread}, room)
     return replace(kernel, body=body)
+
+
+def shared_bytes(kernel: ir.Kernel, machine: cc.Machine) -> int:
+    """What to launch with: enough that no multiprocessor takes more than the hinted `share` of blocks.
+
+    Blocks that start early would bunch on whichever multiprocessors the kernel before left free.
+    """
+    needed, share = kernel.allocated_bytes("shared"), kernel.hints.get("share")
+    if share is None or "dependent_launch" not in machine.features:
+        return needed
+    return max(needed, (machine.shared_bytes + _RESERVED) // (share + 1) - _RESERVED + _LINE)
 
 
 def _is_wait(stmt: Stmt) -> bool:

@@ -16,9 +16,9 @@ def targets() -> list[cc.TargetKind]:
 
 @cc.hookimpl
 def strategies() -> list[cc.Strategy]:
-    from . import attention, contraction
+    from . import attention, contraction, winograd
 
-    return [*contraction.STRATEGIES, *attention.STRATEGIES]
+    return [*contraction.STRATEGIES, *winograd.STRATEGIES, *attention.STRATEGIES]
 
 
 @cc.hookimpl

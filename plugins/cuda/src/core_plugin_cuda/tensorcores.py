@@ -124,7 +124,7 @@ def wgmma(a: DType, b: DType, columns: int, span: int) -> Intrinsic:
     def read(panel: Array, rows: int, offset: int) -> Array:
         at = np.arange(rows)[:, None] * span + offset + np.arange(DEPTH_BYTES)
         swizzled = at ^ (at >> 7) % (span // CHUNK) * CHUNK
-        return panel.view(np.uint8)[swizzled].view(panel.dtype)
+        return np.asarray(panel.view(np.uint8)[swizzled]).view(panel.dtype)
 
     def meaning(sums: Array, left: list[Array], at: Array, right: list[Array], to: Array) -> Array:
         product = _product(read(left[0], 64, at[0]), read(right[0], columns, to[0]), total)
@@ -152,8 +152,6 @@ def _step(name: str, text: str) -> Intrinsic:
     return intrinsic(name, (), None, ordered(text), needs="wgmma")
 
 
-publish_tiles = _step("publish_tiles", "fence.proxy.async.shared::cta;")
-"""Lets wgmma see what this thread has put in shared memory, after the next barrier."""
 begin_products = _step("begin_products", "wgmma.fence.sync.aligned;")
 commit_products = _step("commit_products", "wgmma.commit_group.sync.aligned;")
 

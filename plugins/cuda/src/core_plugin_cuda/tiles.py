@@ -23,7 +23,7 @@ class Layout:
 
     @property
     def lanes(self) -> int:
-        """The elements in a chunk."""
+        """How many neighbours in a row can be written at once: a chunk."""
         return CHUNK // self.dtype.size
 
     @property
@@ -36,6 +36,24 @@ class Layout:
     def index(self, offset: Expr) -> tuple[Expr, Expr]:
         """The row and column at an offset."""
         return offset // (self.columns + self.padding), offset % (self.columns + self.padding)
+
+
+class Transposed(Layout):
+    """A column-major tile of 4-byte elements, with the padding after each column."""
+
+    @property
+    def lanes(self) -> int:
+        return 1
+
+    @property
+    def size(self) -> int:
+        return self.columns * (self.rows + self.padding)
+
+    def offset(self, row: Expr, column: Expr) -> Expr:
+        return column * (self.rows + self.padding) + row
+
+    def index(self, offset: Expr) -> tuple[Expr, Expr]:
+        return offset % (self.rows + self.padding), offset // (self.rows + self.padding)
 
 
 class Swizzled(Layout):
@@ -114,7 +132,7 @@ class Team:
         def copies(lanes: int) -> bool:
             row, piece = ir.counters((layout.rows, layout.columns // lanes))
             value = element(row, piece * lanes + ir.lane(lanes))
-            return value.lanes == lanes and _is_copy(value)
+            return value.lanes == lanes <= layout.lanes and _is_copy(value)
 
         widths = (nbytes // layout.dtype.size for nbytes in (CHUNK, 8, 4))
         lanes = next(filter(copies, widths), layout.lanes)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
-from itertools import product
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import core_compiler as cc
-from core_compiler import Array, DType
+from core_compiler import Array
 from core_sdk.contraction import Contraction
 
 
@@ -18,7 +18,7 @@ class Tiling(NamedTuple):
     """A configuration. The model fills the numbers with arrays, to judge many at once."""
 
     unit: str
-    """"fma", "mma" or "wgmma"."""
+    """"fma" or "outer" for float32, and "mma" or "wgmma" for the tensor cores."""
     rows: Any
     columns: Any
     depth: Any
@@ -40,7 +40,9 @@ class Tiling(NamedTuple):
     def registers(self) -> Any:
         """What a thread needs, roughly."""
         sums = self.warp_rows * self.warp_columns // 32
-        return np.minimum(sums + 64 - 16 * (sums < 32) + 24 * (sums > 64), 255)
+        more = 32 * (sums >= 32) if self.unit == "fma" else 24 * (sums > 64)
+        more = more + 16 * (sums == 32) * (self.unit == "outer")
+        return np.minimum(sums + 64 - 16 * (sums < 32) + more, 255)
 
     @property
     def resident(self) -> Any:
@@ -70,6 +72,7 @@ class Problem(NamedTuple):
 
 _WARP_TILES = {
     "fma": [(16, 16), (32, 16), (16, 32), (32, 32), (32, 48), (32, 64), (64, 32), (64, 64)],
+    "outer": [(32, 32), (32, 48), (32, 64), (64, 32), (64, 48), (64, 64)],
     "mma": [(16, 16), (16, 32), (32, 16), (32, 32), (16, 48), (32, 48), (32, 64), (64, 64)],
     "wgmma": [
         *((16, n) for n in (16, 32, 48, 64, 96, 128, 192, 256)),
@@ -78,6 +81,7 @@ _WARP_TILES = {
         (32, 128),
     ],
 }
+_SPACE = 128
 _DEPTH_BYTES = (32, 64, 96, 128, 192, 256, 320, 384, 512)
 
 
@@ -92,6 +96,7 @@ def _tilings(unit: str, size: int) -> Tiling:
         and nbytes % (slices * 32) == 0
         and max(rows * down, columns * across) <= 256
         and (unit != "wgmma" or down % 4 == 0)
+        and (unit != "outer" or nbytes in (32, 64, 128, 256))
         and (slices == 1 or rows * columns * down * across <= 64 * 64)
     ]
     table = [
@@ -106,13 +111,23 @@ def _up(count: Any, size: Any) -> Any:
     return -(-count // size)
 
 
+def share(blocks: Any, split: Any, machine: cc.Machine) -> Any:
+    """The most blocks that one multiprocessor must take.
+
+    A cluster stays within a group of multiprocessors, so large ones leave some of them unused.
+    """
+    usable = np.select([split > 4, split > 2], [0.85, 0.91], 1.0)
+    return _up(blocks, np.ceil(machine.cores * usable).astype(int))
+
+
 def sum_pitch(t: Tiling) -> Any:
     """The length of a row of partial sums, which keeps a store of them off one bank."""
-    return t.columns + 16 * (t.columns % 32 == 0) * (t.unit != "fma")
+    return t.columns + 16 * (t.columns % 32 == 0) * ("mma" in t.unit)
 
 
 def _shared_bytes(t: Tiling, p: Problem, steps: Array) -> Any:
-    tiles = (t.rows + t.columns) * t.depth * p.size + 16 * t.rows * (t.unit == "fma")
+    padded = {"fma": t.rows, "outer": t.depth}.get(t.unit, 0)
+    tiles = (t.rows + t.columns) * t.depth * p.size + 16 * padded
     sums = 4 * t.rows * sum_pitch(t) * (t.slices * (t.slices > 1) + (t.split > 1))
     return np.minimum(t.stages, steps) * tiles + sums + 512
 
@@ -137,37 +152,105 @@ def _useful(t: Tiling, p: Problem, machine: cc.Machine) -> Tiling:
     return Tiling(t.unit, *(column[keep] for column in t[1:]))
 
 
-def microseconds(t: Tiling, p: Problem, machine: cc.Machine) -> Any:
-    """An estimate of the time that the kernel adds to a model's."""
-    steps = _up(p.depth, t.depth * t.split)
-    blocks = p.batch * _up(p.rows, t.rows) * _up(p.columns, t.columns) * t.split
-    room = np.minimum(
-        t.resident, (machine.shared_bytes + 1024) // (_shared_bytes(t, p, steps) + 1024)
-    )
-    queue = _up(blocks, machine.cores)
-    waves = _up(queue, np.maximum(room, 1))
-    rate = {"fma": 110, "mma": 1200, "wgmma": 1900}[t.unit]
-    reads = 1 + {"fma": 12, "mma": 16, "wgmma": 2}[t.unit] * (1 / t.warp_rows + 1 / t.warp_columns)
-    math = t.rows * t.columns * t.depth * steps / rate * reads
-    loads = (t.rows + t.columns) * t.depth * steps * p.size / 40
-    stalls = np.maximum(steps - t.stages, 0) * 600 / (t.stages - 1)
-    fixed = 2000 + 80 * steps + stalls + 200 * (t.slices > 1) + 600 * (t.split > 1)
-    stores = (
-        t.rows
-        * t.columns
-        * (p.traffic / 20 / t.split + (t.slices > 1) * t.slices / 16 + (t.split > 1) / 8)
-    )
-    return (waves * fixed + queue * (np.maximum(math, loads) + stores)) / 1750
-
-
-def space(w: cc.Workload) -> Iterator[cc.Config]:
-    p, machine = Problem.of(w), w.target.machine
+def ranked(p: Problem, machine: cc.Machine) -> Iterator[tuple[float, cc.Config]]:
+    """The useful tilings, each after its microseconds by the model, the fastest first."""
     units = ["mma", "wgmma"] if "wgmma" in machine.features else ["mma"]
-    if w.inputs[0].dtype is DType.FLOAT32:
-        units = ["fma"]
-    tables = [_useful(_tilings(unit, p.size), p, machine) for unit in units]
+    tables = [
+        _useful(_tilings(unit, p.size), p, machine)
+        for unit in (["fma", "outer"] if p.size == 4 else units)
+    ]
     times = np.concatenate([microseconds(t, p, machine) for t in tables])
-    names = [t.unit for t in tables for _ in t.rows]
+    names = [t.unit for t in tables for _ in range(len(t.rows))]
     numbers = np.concatenate([np.stack(t[1:], 1) for t in tables])
     for n in np.argsort(times, kind="stable"):
-        yield Tiling(names[n], *numbers[n].tolist())._asdict()
+        yield float(times[n]), Tiling(names[n], *numbers[n].tolist())._asdict()
+
+
+def best(timed: Iterator[tuple[float, cc.Config]]) -> Iterator[cc.Config]:
+    """As many configurations as a tuner should look at."""
+    return (config for _, config in islice(timed, _SPACE))
+
+
+class Costs(NamedTuple):
+    """In nanoseconds on one multiprocessor, fitted to timings of many tilings on an H100."""
+
+    launch: float = 500
+    crowded: float = 300
+    """More, if the next kernel finds no room to start in."""
+    wave: float = 400
+    """For a block to get its first tiles and store its results."""
+    step: float = 40
+    stall: float = 200
+    """For a step's tiles to arrive, shared among the steps that are in flight."""
+    slices: float = 100
+    split: float = 300
+    product: float = 0.5
+    """Of a thousand elements. Small warp tiles add `per_row` and `per_column`, as reciprocals."""
+    per_row: float = 4
+    per_column: float = 4
+    alone: float = 1
+    """What few warps lose for want of others to hide their latency, as a reciprocal too."""
+    copy: float = 3
+    """To issue the copies of a thousand bytes; a window's bounds and narrow panels add to it."""
+    windowed: float = 2
+    narrow: float = 1
+    left: float = 15
+    """For a thousand bytes to come from L2. Then the same for weights, results and sums."""
+    right: float = 10
+    result: float = 20
+    sliced: float = 8
+    sent: float = 30
+    exposed: float = 5
+    """More for results, and for the first tiles, when no other block has work to do meanwhile."""
+    filling: float = 5
+    memory: float = 25
+    """For a thousand bytes of all that the kernel touches, if every multiprocessor took its share."""
+    ragged: float = 0.3
+    """The share of a last wave's empty places that is paid for, as blocks bunch in it."""
+    overlap: float = 2
+    """The power in the norm by which costs that overlap are combined."""
+
+
+COSTS = {
+    "fma": Costs(704, 4.32, 11.4, 36.2, 5.28, 57.2, 55.2, 3.38, 2.42, 4.88, 0.333, 6.48, 3.03, 2.3, 0.459, 0.159, 0.426, 6.18, 18.9, 8.51, 1.47, 8.26, 0.171, 0.708),
+    "outer": Costs(346, 13.9, 36, 119, 12.9, 23.4, 70.3, 2.55, 2.34, 3.52, 0.538, 1.58, 4.71, 0.326, 13.5, 0.425, 7.48, 3.22, 16.4, 9.22, 6.26, 8.23, 0.334, 0.785),
+    "mma": Costs(533, 138, 253, 47.5, 126, 83.4, 279, 0.0653, 75.9, 103, 1.34, 2.36, 3.82, 3.74, 3.56, 4.55, 2.68, 6.87, 24, 17.4, 3.11, 28, 0.14, 1.21),
+    "wgmma": Costs(139, 91.4, 645, 15, 286, 147, 27.2, 0.0599, 17.5, 140, 0.815, 0.606, 4.01, 4.35, 2.01, 0.719, 4.62, 6.05, 40.3, 13.6, 5.08, 22.2, 0.253, 1.06),
+}  # fmt: skip
+
+
+def microseconds(t: Tiling, p: Problem, machine: cc.Machine) -> Any:
+    """An estimate of the time that the kernel adds to a model's."""
+    c, steps = COSTS[t.unit], _up(p.depth, t.depth * t.split)
+
+    def overlapped(*times: Any) -> Any:
+        return sum(time**c.overlap for time in times) ** (1 / c.overlap)
+
+    blocks = p.batch * _up(p.rows, t.rows) * _up(p.columns, t.columns) * t.split
+    fitting = (machine.shared_bytes + 1024) // (_shared_bytes(t, p, steps) + 1024)
+    room = np.clip(fitting, 1, t.resident)
+    queue = share(blocks, t.split, machine)
+    together = np.minimum(queue, room)
+
+    depth, area = steps * t.depth / 1000, t.rows * t.columns / 1000
+    left, right = t.rows * depth * p.size, t.columns * depth * p.size
+    slowing = 1 + c.per_row / t.warp_rows + c.per_column / t.warp_columns
+    slowing = slowing + c.alone * 128 / (t.threads * together)
+    panels = 128 / np.gcd(t.depth * p.size, 128) - 1
+    issue = c.copy + c.windowed * (p.taps > 1) + c.narrow * panels
+    arithmetic = t.rows * t.columns * depth * c.product * slowing + left * issue
+    loads = left * c.left * np.minimum(p.rows / t.rows, 1) + right * c.right
+    sums = 4 * (c.sliced * t.slices * (t.slices > 1) + c.sent * (t.split > 1))
+    busy = overlapped(arithmetic, loads) + area * (c.result * p.traffic / t.split + sums)
+
+    stalls = np.maximum(steps - t.stages, 0) / (t.stages - 1 - (t.unit == "wgmma") * (t.stages > 3))
+    latency = c.wave + c.step * steps + c.stall * stalls
+    latency = latency + c.slices * (t.slices > 1) + c.split * (t.split > 1)
+    first = (t.rows + t.columns) * t.depth * p.size / 1000
+    latency = latency + c.filling * first + c.exposed * area * p.traffic / t.split
+    touched = (p.rows * p.depth / p.taps + p.depth * p.columns) * p.size
+    touched = p.batch * (touched + p.rows * p.columns * p.traffic) / 1000 / machine.cores
+    queue = queue + c.ragged * (-queue % together)
+    waves = queue / together
+    running = overlapped(waves * latency, queue * busy, touched * c.memory)
+    return (c.launch + c.crowded * (together == room) + running) / 1000

@@ -1,0 +1,116 @@
+"""A program's code and memory on the GPU, and the CUDA graphs that launch it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as api
+
+import core_compiler as cc
+
+from .driver import Gpu, call
+
+_NON_BLOCKING = 1
+_SHARED_LIMIT = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+
+class Loaded:
+    """All that an executable holds of the driver. Call its methods inside the GPU's context."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.views: list[cc.Array] = []
+        """Of the pinned memory, which pycuda frees with the last of them."""
+        self._owned: list[Any] = []
+        self._modules: list[Any] = []
+        self._graphs: list[Any] = []
+
+    def load(self, program: cc.Program) -> None:
+        plan, self._info = program.plan, program.artifact.info
+        *offsets, total = cc.constant_offsets(plan.constants)
+        weights, self._arena = self.allocate(total), self.allocate(plan.arena_bytes)
+        self._constants = [weights + at for at in offsets]
+        with self.gpu as cuda:
+            for place, data in zip(self._constants, program.constants, strict=True):
+                if data.size:
+                    cuda.memcpy_htod(place, data)
+            cuda.Context.synchronize()
+            self._owned.append(cuda.Stream(_NON_BLOCKING))
+            self.stream: int = self._owned[-1].handle
+        # The modules are not pycuda's, because it does not give out the handles of its functions.
+        self._functions = {}
+        for name, kernel in self._info["kernels"].items():
+            self._modules.append(
+                call(api.cuModuleLoadData, program.artifact.files[f"{name}.cubin"])
+            )
+            self._functions[name] = call(api.cuModuleGetFunction, self._modules[-1], name.encode())
+            call(api.cuFuncSetAttribute, self._functions[name], _SHARED_LIMIT, kernel["shared"])
+
+    def allocate(self, nbytes: int) -> int:
+        with self.gpu as cuda:
+            self._owned.append(cuda.mem_alloc(max(nbytes, 1)))
+        return int(self._owned[-1])
+
+    def pin(self, specs: Sequence[cc.TensorSpec]) -> list[int]:
+        """Makes a view for each tensor in one block of pinned memory, and gives their addresses."""
+        *offsets, total = cc.constant_offsets([spec.nbytes for spec in specs])
+        with self.gpu as cuda:
+            memory = cuda.pagelocked_empty(total + 1, np.uint8)
+        for at, spec in zip(offsets, specs, strict=True):
+            self.views.append(
+                memory[at : at + spec.nbytes].view(spec.dtype.numpy).reshape(spec.shape)
+            )
+        return [memory.ctypes.data + at for at in offsets]
+
+    def capture(
+        self, steps: Sequence[cc.Step], inputs: Sequence[int], outputs: Sequence[int]
+    ) -> Any:
+        """A graph of `steps`, with the plan's inputs and outputs at these addresses."""
+        places = {"input": inputs, "output": outputs, "constant": self._constants}
+        mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        call(api.cuStreamBeginCapture, self.stream, mode)
+        try:
+            for step in steps:
+                pointers = tuple(
+                    self._arena + ref.at if ref.space == "arena" else places[ref.space][ref.at]
+                    for ref in step.args
+                )
+                self._launch(step, pointers)
+        except BaseException:
+            api.cuStreamEndCapture(self.stream)
+            raise
+        graph = call(api.cuStreamEndCapture, self.stream)
+        try:
+            self._graphs.append(call(api.cuGraphInstantiate, graph, 0))
+        finally:
+            call(api.cuGraphDestroy, graph)
+        return self._graphs[-1]
+
+    def _launch(self, step: cc.Step, pointers: tuple[int, ...]) -> None:
+        config = api.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = step.tasks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = step.threads, 1, 1
+        config.sharedMemBytes = self._info["kernels"][step.kernel]["shared"]
+        config.hStream = self.stream
+        if self._info["dependent_launch"]:
+            early = api.CUlaunchAttribute()
+            early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        arguments = (pointers, (ctypes.c_void_p,) * len(pointers))
+        call(api.cuLaunchKernelEx, config, self._functions[step.kernel], arguments, 0)
+
+    def discard_last_graph(self) -> None:
+        call(api.cuGraphExecDestroy, self._graphs.pop())
+
+    def free(self) -> None:
+        with self.gpu:
+            while self._graphs:
+                self.discard_last_graph()
+            while self._modules:
+                call(api.cuModuleUnload, self._modules.pop())
+            self._owned.clear()
+            self.views.clear()

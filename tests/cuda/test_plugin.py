@@ -1,0 +1,147 @@
+"""The target, the code generator and DLPack, as far as they go without a GPU."""
+
+import ctypes
+import gc
+import re
+import sys
+
+import numpy as np
+import pytest
+from cuda_cases import CASES, conv
+
+import core_compiler as cc
+from core_compiler import ir
+from core_plugin_cuda import dlpack, driver
+from core_plugin_cuda.codegen import cubin
+from core_sdk import conformance
+
+
+@pytest.fixture
+def fresh_driver():
+    yield driver
+    driver.pycuda.cache_clear()
+
+
+def source(graph, target="cuda -arch=sm_90"):
+    lowering = cc.lower(graph, target)
+    kernel = lowering.kernels[-1]
+    return kernel, lowering.target.registry.codegen(lowering.target).source(kernel, lowering.target)
+
+
+def test_the_target_inherits_the_portable_schedules():
+    assert cc.Target.parse("nvidia/h100").keys == ("cuda", "gpu")
+
+
+def test_an_unknown_architecture_is_refused_with_the_known_ones():
+    with pytest.raises(cc.TargetError, match="Did you mean 'sm_90'"):
+        cc.Target.parse("cuda -arch=sm_90a")
+
+
+def test_without_a_driver_it_says_what_to_install_and_guesses_nothing(fresh_driver, monkeypatch):
+    def absent(_):
+        raise RuntimeError("libcuda.so.1 was not found")
+
+    monkeypatch.setattr(fresh_driver.api, "cuInit", absent)
+    graph = CASES["matmul-fp32-odd"]()
+    with pytest.raises(cc.DeviceError, match=r"no NVIDIA driver.*-arch=sm_90"):
+        cc.compile(graph, "cuda")
+    module = cc.compile(graph, "cuda -arch=sm_80")
+    with pytest.raises(cc.DeviceError, match=r"install a driver.*\[gpu\]"):
+        _ = module.executable
+
+
+def test_without_pycuda_it_names_the_extra(fresh_driver, monkeypatch):
+    monkeypatch.setattr(fresh_driver.api, "cuInit", lambda _: (0,))
+    monkeypatch.setattr(fresh_driver.api, "cuDriverGetVersion", lambda: (0, 13000))
+    monkeypatch.setitem(sys.modules, "pycuda", None)
+    with pytest.raises(cc.DeviceError, match=r"needs pycuda.*\[gpu\]"):
+        fresh_driver.pycuda()
+
+
+def test_a_failed_driver_call_is_named():
+    def cuExample():  # noqa: N802
+        return (driver.api.CUresult.CUDA_ERROR_INVALID_VALUE,)
+
+    with pytest.raises(cc.DeviceError, match="cuExample failed with CUDA_ERROR_INVALID_VALUE"):
+        driver.call(cuExample)
+
+
+def test_a_kernel_that_does_not_compile_is_rejected_with_the_log():
+    with pytest.raises(cc.KernelRejectedError, match=r"k_broken.*undeclared_name"):
+        cubin("k_broken", "__global__ void f() { undeclared_name(); }", ["-arch=sm_80"])
+
+
+def test_weights_load_before_the_wait_and_inputs_after_it():
+    kernel, text = source(conv((1, 7, 7, 32), 3, 32, "float32", groups=32))
+    signature, body = text[text.index("__global__") :].split("{\n", 1)
+    names = re.findall(r"\*(__restrict__ )?(\w+)[,)]", signature)
+    assert [bool(restrict) for restrict, _ in names] == [
+        p.scope == "constant" for p in kernel.params
+    ]
+    before, after = body.split("await_inputs();", 1)
+    for (_, name), buffer in zip(names, kernel.params, strict=True):
+        assert (f"({name} + " in before) == (buffer.scope == "constant")
+    assert after.count("await_inputs();") == 1, "the threads past the end must wait too"
+
+
+def test_a_kernel_of_one_thread_waits_before_it_writes():
+    @cc.schedule("copy.serial")
+    def serial(k, w):
+        for i in k.range(4):
+            w.store(k, i, ir.const(1, "float32"))
+
+    graph, target = cc.Graph(), cc.Target.parse("cuda -arch=sm_90")
+    graph.output("y", graph.input("x", (4,)) * 2)
+    (kernel,) = cc.build_kernels(cc.lower(graph, target).selections[0].workload, serial, {})
+    body = target.registry.codegen(target).source(kernel, target).partition("__global__")[2]
+    assert body.index("await_inputs();") < body.index("for (")
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_100", "sm_120"])
+def test_other_architectures_compile(arch):
+    module = cc.compile(CASES["matmul-fp16"](), f"cuda -arch={arch}")
+    assert module.program.report.groups[0].implementation == "matmul.cuda"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_the_conformance_suite_passes_in_the_interpreter(arch):
+    outcome = conformance.check(f"cuda -arch={arch}", device=False)
+    assert outcome.ok, outcome
+
+
+def device_array(host, released):
+    """An array that claims to be on GPU 0. Nothing here reads through its pointer but `fetch`."""
+
+    def fetch(array, pointer):
+        ctypes.memmove(array.ctypes.data, pointer, array.nbytes)
+
+    spec = cc.TensorSpec("x", host.shape, cc.DType(host.dtype.name))
+    return spec, dlpack.DeviceArray(spec, host.ctypes.data, 0, fetch, released.append)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "bool"])
+def test_a_device_array_lives_as_long_as_its_capsule(dtype):
+    host, released = np.arange(6).reshape(2, 3).astype(cc.DType(dtype).numpy), []
+    spec, array = device_array(host, released)
+    np.testing.assert_array_equal(array, host)
+    resident = dlpack.adopt(spec, array, 0)
+    assert resident.pointer == host.ctypes.data
+    del array
+    gc.collect()
+    assert not released
+    del resident
+    assert released == [{dlpack.DEFAULT_STREAM}]
+
+
+def test_only_fitting_device_arrays_are_adopted():
+    host = np.zeros((2, 3), np.float32)
+    spec, array = device_array(host, [])
+    assert dlpack.adopt(spec, host, 0) is None
+    for wanted, gpu, problem in [
+        (cc.TensorSpec("x", (3, 2), spec.dtype), 0, "must have shape"),
+        (cc.TensorSpec("x", (2, 3), cc.DType.INT32), 0, "must be int32, not float32"),
+        (spec, 1, "is on GPU 0"),
+    ]:
+        with pytest.raises(cc.InputError, match=problem):
+            dlpack.adopt(wanted, array, gpu)

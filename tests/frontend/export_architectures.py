@@ -66,21 +66,66 @@ LLAMA = {**SMALL, **WORDS, "num_key_value_heads": 2}
 ARCHITECTURES = {
     "bert": ("BertModel", SMALL | WORDS, texts),
     "bert-dynamo": ("BertModel", SMALL | WORDS, texts),
-    "distilbert": ("DistilBertModel", {"dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 96} | WORDS, texts),
-    "deberta": ("DebertaV2Model", SMALL | WORDS | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}, texts),
-    "t5": ("T5Model", {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "use_cache": False} | WORDS, lambda: seq2seq(texts())),
+    "distilbert": (
+        "DistilBertModel",
+        {"dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 96} | WORDS,
+        texts,
+    ),
+    "deberta": (
+        "DebertaV2Model",
+        SMALL
+        | WORDS
+        | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
+        texts,
+    ),
+    "t5": (
+        "T5Model",
+        {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "use_cache": False}
+        | WORDS,
+        lambda: seq2seq(texts()),
+    ),
     "bart": ("BartModel", BOTH, lambda: seq2seq(texts())),
-    "gpt2": ("GPT2LMHeadModel", {"n_embd": 64, "n_layer": 2, "n_head": 4} | WORDS, lambda: steps(4, 16)),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        {"n_embd": 64, "n_layer": 2, "n_head": 4} | WORDS,
+        lambda: steps(4, 16),
+    ),
     "llama": ("LlamaForCausalLM", LLAMA, lambda: steps(2, 16)),
     "llama-dynamo": ("LlamaForCausalLM", LLAMA, lambda: steps(2, 16)),
     "vit-dynamo": ("ViTModel", SMALL | {"image_size": 64}, images),
-    "swin": ("SwinModel", {"image_size": 64, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}, images),
-    "convnext": ("ConvNextModel", {"hidden_sizes": [16, 24, 32, 48], "depths": [1] * 4, "layer_scale_init_value": 1.0}, images),
-    "segformer": ("SegformerForSemanticSegmentation", {"depths": [1] * 4, "decoder_hidden_size": 32}, images),
+    "swin": (
+        "SwinModel",
+        {
+            "image_size": 64,
+            "embed_dim": 16,
+            "depths": [2, 2],
+            "num_heads": [2, 4],
+            "window_size": 4,
+        },
+        images,
+    ),
+    "convnext": (
+        "ConvNextModel",
+        {"hidden_sizes": [16, 24, 32, 48], "depths": [1] * 4, "layer_scale_init_value": 1.0},
+        images,
+    ),
+    "segformer": (
+        "SegformerForSemanticSegmentation",
+        {"depths": [1] * 4, "decoder_hidden_size": 32},
+        images,
+    ),
     "mobilevit": ("MobileViTModel", {"image_size": 64, "initializer_range": 0.1}, images),
-    "whisper-dynamo": ("WhisperModel", BOTH | {"max_source_positions": 20, "pad_token_id": 0}, lambda: seq2seq([{"input_features": real(n, 80, 40)} for n in (2, 3)])),
-    "wav2vec2": ("Wav2Vec2Model", SMALL | {"conv_dim": [32] * 7}, lambda: [{"input_values": real(2, n)} for n in (2000, 3111)]),
-}  # fmt: skip
+    "whisper-dynamo": (
+        "WhisperModel",
+        BOTH | {"max_source_positions": 20, "pad_token_id": 0},
+        lambda: seq2seq([{"input_features": real(n, 80, 40)} for n in (2, 3)]),
+    ),
+    "wav2vec2": (
+        "Wav2Vec2Model",
+        SMALL | {"conv_dim": [32] * 7},
+        lambda: [{"input_values": real(2, n)} for n in (2000, 3111)],
+    ),
+}
 
 
 class Flat(torch.nn.Module):

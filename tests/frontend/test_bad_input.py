@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from frontend.models import assert_close, check, model_of, real
 
 import core_compiler as cc
-from frontend.models import assert_close, check, model_of, real
 
 X = {"x": real(2, 3)}
 
@@ -69,7 +69,7 @@ def test_everything_unsupported_is_listed_at_once():
         (
             "y = local.f(x)",
             {"functions": '<domain: "local"> f (a) => (b) { b = local.f(a) }'},
-            "without end",
+            "call themselves",
         ),
     ],
 )
@@ -143,8 +143,10 @@ def test_external_weights_that_are_short_missing_or_elsewhere(tmp_path):
 def test_a_cache_hit_does_not_import_onnx(tmp_path):
     path = external(tmp_path)
     cc.compile(path, "llvm")
-    script = "import sys, core_compiler as cc; cc.compile(sys.argv[1], 'llvm'); print('onnx' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "False\n"
+    script = (
+        f"import sys, core_compiler as c; c.compile('{path}', 'llvm'); print('onnx' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 
 def test_local_functions_take_attributes_and_defaults():

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
+from frontend.models import TARGETS, assert_close, check, model_of, real
 
 import core_compiler as cc
-from frontend.models import TARGETS, assert_close, check, model_of, real
 
 pytestmark = pytest.mark.parametrize(
     "target", [*TARGETS, pytest.param("cuda", marks=pytest.mark.gpu)]

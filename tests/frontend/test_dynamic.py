@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from frontend.models import TARGETS, assert_close, check, model_of, onnx_runtime, real
 
 import core_compiler as cc
 from core_compiler.planning import Weight
-from frontend.models import TARGETS, assert_close, check, model_of, onnx_runtime, real
 
 DENSE = {"text": "h = MatMul(x, w) y = Relu(h)", "free": {"x": ("n", 64)}, "w": real(64, 512)}
 
@@ -144,6 +144,15 @@ def test_an_operator_without_a_rule_is_compiled_for_each_size():
     assert len(module.modules) == 3
 
 
+def test_sizes_that_only_happen_to_be_equal():
+    text = PICK + "down = Less(u, t) others = Compress<axis=0>(x, down) y = Add(rows, others)"
+    feeds = [feed | {"u": 2 * feed["t"] - feed["s"]} for feed in picks(0, 1, 2, 3)]
+    module = check(text, feeds, **NUMBERS)
+    assert sum("true" in route for route in module.modules) == 1
+    one_row = feeds[0] | {"u": np.float32([-1] + [1] * 39)}
+    assert_close(module.run(one_row), [real(40, 4)[real(40) > 0] + real(40, 4)[0]])
+
+
 def test_an_index_beyond_the_part_that_counts_is_an_error():
     module = check(PICK + "y = Gather(rows, ten)", picks(-99), **NUMBERS)
     with pytest.raises(cc.InputError, match="out of range"):
@@ -163,6 +172,37 @@ def test_detection_post_processing(target):
     ]
     constants = {"most": [50], "overlap": [0.4], "floor": [0.5], "two": 2, "twenty": [20]}
     module = check(text, feeds, "kept best y", target=target, **constants)
+    assert len(module.modules) == 1
+
+
+def test_the_post_processing_of_ssd_300_as_torchvision_writes_it():
+    """For each class a threshold and the best few; then one suppression, with classes set apart."""
+    classes = range(3)
+    text = "".join(
+        f"""s{c} = Gather<axis=1>(scores, class{c}) up{c} = Greater(s{c}, floor) nz{c} = NonZero(up{c})
+        at{c} = Transpose(nz{c}) v{c} = GatherND(s{c}, at{c}) b{c} = GatherND(boxes, at{c})
+        n{c} = Shape(v{c}) both{c} = Concat<axis=0>(most, n{c}) k{c} = ReduceMin(both{c})
+        top{c}, i{c} = TopK(v{c}, k{c}) box{c} = Gather(b{c}, i{c}) m{c} = Shape(top{c})
+        label{c} = ConstantOfShape<value = float[1] {{{c}}}>(m{c}) """
+        for c in classes
+    )
+    for name in ("top", "box", "label"):
+        text += f"{name} = Concat<axis=0>({', '.join(f'{name}{c}' for c in classes)}) "
+    text += """far = ReduceMax(box) column = Unsqueeze(label, one) offset = Mul(column, far)
+        apart = Add(box, offset) a = Unsqueeze(apart, zero) b = Unsqueeze(top, front)
+        found = NonMaxSuppression(a, b, all, overlap) which = Gather<axis=1>(found, class2)
+        kept = Slice(which, zero, most) y = Gather(box, kept) z = Gather(label, kept)"""
+    corners = np.abs(real(8732, 2))
+    boxes = np.concatenate([corners, corners + 0.3], 1)
+    feeds = [{"boxes": boxes, "scores": real(8732, 3, seed=n) - n} for n in range(3)]
+    constants = {
+        "floor": 1.5,
+        "most": [200],
+        "front": [0, 1],
+        "all": [2**63 - 1],
+        "overlap": [0.45],
+    }
+    module = check(text, feeds, "y z", **constants, **NUMBERS, **{f"class{c}": c for c in classes})
     assert len(module.modules) == 1
 
 
@@ -227,13 +267,15 @@ def test_a_loop_of_known_length(count):
 
 
 def test_a_loop_whose_state_grows():
-    text = """y = Loop(m, yes, x) <body = b (int64 i, bool go, float[n] v) => (bool again, float[k] next) {
+    text = """y = Loop(m, yes, x) <body = b (int64 i, bool go, float[n] v)
+        => (bool again, float[k] next) {
         again = Identity(go) next = Concat<axis=0>(v, x) }>"""
     check(text, [{"x": real(2), "m": np.array(m)} for m in (3, 1)], yes=True)
 
 
 def test_a_sequence_built_in_a_loop():
-    text = """empty = SequenceEmpty() items = Loop(m, yes, empty) <body = b (int64 i, bool go, seq(float[2]) s)
+    text = """empty = SequenceEmpty()
+        items = Loop(m, yes, empty) <body = b (int64 i, bool go, seq(float[2]) s)
         => (bool again, seq(float[2]) next) {
             again = Identity(go) row = Gather(x, i) next = SequenceInsert(s, row) }>
         y = ConcatFromSequence<axis=0, new_axis=1>(items)"""
@@ -256,6 +298,15 @@ def test_recurrent_layers(op, gates, attrs):
     inputs = {"x": real(6, 3, 4), "lengths": np.int32([6, 2, 4]), "h": real(2, 3, 5)}
     weights = {"w": real(2, gates * 5, 4), "r": real(2, gates * 5, 5) / 2, "b": real(2, gates * 10)}
     check(text, inputs, "y last", **weights)
+
+
+def test_the_steps_of_a_scan_share_their_weights():
+    text = """y, rows = Scan<num_scan_inputs=1, body = b (float[1,32] h, float[1,32] row)
+        => (float[1,32] next, float[1,32] out) {
+            sum = Gemm<transB=1>(h, w, row) next = Tanh(sum) out = Identity(next) }>(start, x)"""
+    inputs = {"start": real(1, 32), "x": real(30, 1, 32)}
+    module = check(text, inputs, "y rows", w=real(32, 32) / 6)
+    assert sum(module.program.plan.constants) < 3 * 32 * 32 * 4
 
 
 def test_the_steps_of_a_recurrent_layer_share_their_kernels():

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from frontend.models import fused_ops, model_of, onnx_runtime, real
 from onnx import numpy_helper
+from support import relative_error
 
 import core_compiler as cc
-from frontend.models import fused_ops, model_of, onnx_runtime, real
-from support import relative_error
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 EXPORT_PYTHON = os.environ.get("EXPORT_PYTHON", sys.executable)

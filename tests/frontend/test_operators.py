@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from frontend import node_tests, random_graphs
+from frontend.models import TARGETS, assert_close, check, real
+from support import random_array
 
 import core_compiler as cc
 from core_compiler import ops
 from core_sdk import interpreter
 from core_sdk.onnx import backend
 from core_sdk.onnx.coverage import table
-from frontend import node_tests, random_graphs
-from frontend.models import TARGETS, assert_close, check, real
-from support import random_array
 
 
 @pytest.mark.parametrize(("target", "count"), [("llvm", 200), ("opencl", 20)])

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-
 from frontend.models import check, fused_ops, real
 
 NUMBERS = {"one": 1.0, "two": 2.0, "half": 0.5, "root": 2**0.5, "tiny": 1e-5, "zero": 0.0}
 AXES = {"last": [-1], "first": [0]}
 VARIANCE = "m = ReduceMean(x, last) c = Sub(x, m) s = Pow(c, two) v = ReduceMean(s, last) "
+SQUARES = "s = Mul(x, x) v = ReduceMean(s, last) "
 ROOT = "e = Add(v, tiny) r = Sqrt(e) "
 GATE = "d = Div(x, root) e = Erf(d) g = Add(e, one) "
 SHIFTED = "m = ReduceMax(x, last) c = Sub(x, m) e = Exp(c) s = ReduceSum(e, last) "
@@ -18,7 +18,7 @@ SHIFTED = "m = ReduceMax(x, last) c = Sub(x, m) e = Exp(c) s = ReduceSum(e, last
     [
         (VARIANCE + ROOT + "y = Div(c, r)", "normalize", True),
         (VARIANCE + ROOT + "i = Reciprocal(r) y = Mul(i, c)", "normalize", True),
-        ("s = Mul(x, x) v = ReduceMean(s, last) " + ROOT + "i = Div(one, r) y = Mul(x, i)", "normalize", True),
+        (SQUARES + ROOT + "i = Div(one, r) y = Mul(x, i)", "normalize", True),
         (VARIANCE.replace("x, last", "x, first") + ROOT + "y = Div(c, r)", "sub", True),
         (VARIANCE + ROOT + "y = Div(x, r)", "normalize", False),
         (VARIANCE.replace("Mean(s", "Sum(s") + ROOT + "y = Div(c, r)", "normalize", False),

@@ -3,11 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from frontend.models import TARGETS, check, model_of, onnx_runtime, real
 from onnxruntime import quantization
+from support import random_array
 
 import core_compiler as cc
-from frontend.models import TARGETS, check, model_of, onnx_runtime, real
-from support import random_array
 
 NETWORK = """c = Conv<pads=[1,1,1,1]>(x, w, b) r = Relu(c) p = MaxPool<kernel_shape=[2,2]>(r)
     d = Conv<pads=[1,1,1,1], group=8>(p, depthwise) s = Add(d, p) g = GlobalAveragePool(s)

@@ -40,7 +40,7 @@ class DynamicModule(Module):
     `source`, and runs only what had been compiled when it was saved.
     """
 
-    capacity = 256
+    capacity = 64
 
     def __init__(
         self,

@@ -26,6 +26,9 @@ Definition: TypeAlias = Callable[..., Compute | Procedure]
 _KEPT_BYTES = 1 << 16
 """Folded constants up to this size are remembered. Larger ones are recomputed, to save memory."""
 
+_MAX_AXES = 32
+_MAX_BYTES = 1 << 40
+
 
 class Role(Enum):
     """How an op fuses with its neighbours."""
@@ -149,6 +152,8 @@ class Value:
         self.is_constant: bool = op is not INPUT and all(x.is_constant for x in inputs)
         self.origin: tuple[str, ...] = ()
         self._array: Array | None = None
+        if len(shape) > _MAX_AXES or math.prod(filter(None, shape)) * dtype.size > _MAX_BYTES:
+            raise ModelError(f"`{self}` is beyond the limits of a tensor: 32 axes and 1 TiB")
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from .. import ops
-from ..graph import Graph, Role, Rule, Value, constant
+from ..graph import Graph, Role, Rule, Value, constant, topological
 
 Readers = Mapping[Value, int]
 
@@ -136,12 +136,28 @@ def fold_scale(value: Value, readers: Readers) -> Value | None:
 def share_repeats() -> Rule:
     """Computes once what the graph computes twice."""
     seen: dict[Hashable, Value] = {}
+    originals: dict[Value, Value] = {}
 
-    def identity(x: Value) -> Hashable:
-        return (x.dtype, x.shape, x.array().tobytes()) if x.is_constant and x.size <= 8 else x
+    def is_small(x: Value) -> bool:
+        return x.size <= 8
+
+    def original(constant: Value) -> Value:
+        """The first constant that was made as this one is, so that it is packed only once."""
+        for x in topological([constant], lambda x: x in originals or is_small(x)):
+            if x in originals:
+                continue
+            if is_small(x):
+                key: Hashable = (x.dtype, x.shape, x.array().tobytes())
+            else:
+                key = (x.op, repr(x.attrs), *map(originals.get, x.inputs)) if x.inputs else x
+            originals[x] = seen.setdefault(key, x)
+        return originals[constant]
 
     def share(value: Value, _: Readers) -> Value | None:
-        first = seen.setdefault((value.op, repr(value.attrs), *map(identity, value.inputs)), value)
-        return None if first is value else first
+        inputs = tuple(original(x) if x.is_constant else x for x in value.inputs)
+        key = (value.op, repr(value.attrs), *inputs)
+        if key not in seen:
+            seen[key] = value.with_inputs(*inputs)
+        return None if seen[key] is value else seen[key]
 
     return share

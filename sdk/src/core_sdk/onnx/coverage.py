@@ -15,8 +15,8 @@ _RANDOM = {"Bernoulli"}
 _HEAD = f"""\
 # ONNX operators
 
-`python -m core_sdk.onnx.coverage` writes this page. It covers opsets {OLDEST_OPSET} to {NEWEST_OPSET}, and holds for every
-target. [ONNX models](onnx.md) explains the columns' terms.
+`python -m core_sdk.onnx.coverage` writes this page. It covers opsets {OLDEST_OPSET} to {NEWEST_OPSET},
+and holds for every target. [ONNX models](onnx.md) explains the columns' terms.
 
 - **How:** lowered to the primitive ops, or expanded from the function that ONNX defines it by.
 - **Integers:** it works on dequantised tensors without leaving the integers.

@@ -42,7 +42,10 @@ class OnnxFrontend(cc.Frontend):
 
 
 def _file_digest(path: Path) -> str:
-    with regular(path).open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+    with (
+        regular(path).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
         digest = hashlib.sha256(data)
         locations = set()
         for match in _LOCATION.finditer(data):
@@ -65,7 +68,7 @@ def external_file(model: Path, location: str) -> Path:
     """The file of weights that a model names, which must lie in the model's folder."""
     path = model.parent / location
     folders = (model.parent.resolve(), model.resolve().parent)
-    if not any(path.resolve().is_relative_to(folder) for folder in folders):
+    if "\0" in location or not any(path.resolve().is_relative_to(folder) for folder in folders):
         raise cc.ModelError(f"{model} names the file {location!r}, which is outside its folder")
     if not path.is_file():
         raise cc.FileError(f"{model} keeps weights in {location!r}; put that file beside it")

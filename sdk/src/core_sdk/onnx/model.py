@@ -10,8 +10,20 @@ from onnx.defs import onnx_opset_version
 import core_compiler as cc
 
 from .operators.ragged import Ragged
-from .protos import DTYPES, Node, Parser, Port, has_function, load, opsets_of, schema_of
-from .scope import Call, Scope
+from .protos import (
+    DTYPES,
+    MAX_DEPTH,
+    TOO_DEEP,
+    Body,
+    Node,
+    Parser,
+    Port,
+    has_function,
+    load,
+    opsets_of,
+    schema_of,
+)
+from .scope import MAX_NODES, TOO_MANY, Call, Scope
 from .table import OPERATORS
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -35,6 +47,8 @@ class Model(cc.Traceable):
             raise cc.ModelError(
                 "\n".join([f"{path or 'the model'} uses what is not supported:", *lines])
             )
+        if self._size(self.body, {}) > MAX_NODES:
+            raise cc.ModelError(TOO_MANY)
         for ports in (self.body.inputs, self.body.outputs):
             if len({port.name for port in ports}) < len(ports):
                 raise cc.ModelError("two of the model's inputs, or of its outputs, have one name")
@@ -42,6 +56,16 @@ class Model(cc.Traceable):
             raise cc.ModelError(f"the model gives no type for its input {_some(untyped)}")
         self.inputs = tuple(map(_parameter, self.body.inputs))
         self.outputs = tuple(map(_parameter, self.body.outputs))
+
+    def _size(self, body: Body, known: dict[Body, int], depth: int = 0) -> int:
+        """The nodes of a body, with those of its subgraphs and of the functions that it calls."""
+        if depth > MAX_DEPTH:
+            raise cc.ModelError(TOO_DEEP)
+        if body not in known:
+            called = (self.functions.get((x.domain, x.op, x.overload)) for x in body.nodes)
+            inner = [*filter(None, called), *(part for x in body.nodes for part in x.bodies)]
+            known[body] = len(body.nodes) + sum(self._size(x, known, depth + 1) for x in inner)
+        return known[body]
 
     def _problem(self, node: Node, opsets: Mapping[str, int]) -> str | None:
         if (node.domain, node.op, node.overload) in self.functions:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,10 @@ DTYPES: dict[int, cc.DType] = {
     for dtype in cc.DType
     if dtype is not cc.DType.INDEX
 }
+
+MAX_DEPTH = 64
+"""Graphs and functions within each other."""
+TOO_DEEP = f"graphs and functions are nested more than {MAX_DEPTH} deep, or call themselves"
 
 
 def type_name(code: int) -> str:
@@ -150,8 +154,11 @@ class Parser:
 
     path: Path | None = None
     unsupported: dict[str, list[str]] = field(default_factory=dict)
+    depth: int = 0
 
     def graph(self, proto: onnx.GraphProto) -> Body:
+        if self.depth > MAX_DEPTH:
+            raise cc.ModelError(TOO_DEEP)
         constants = {x.name: self.tensor(x, x.name) for x in proto.initializer}
         constants |= {x.values.name: self.sparse(x) for x in proto.sparse_initializer}
         return Body(
@@ -188,7 +195,7 @@ class Parser:
             return Reference(proto.ref_attr_name)
         match proto.type:
             case AttributeProto.GRAPH:
-                return self.graph(proto.g)
+                return replace(self, depth=self.depth + 1).graph(proto.g)
             case AttributeProto.TENSOR:
                 return self.tensor(proto.t, owner)
             case AttributeProto.SPARSE_TENSOR:
@@ -248,10 +255,16 @@ class Parser:
     def sparse(self, proto: onnx.SparseTensorProto) -> cc.Value:
         name = proto.values.name
         values, places = (self.tensor(x, name).array() for x in (proto.values, proto.indices))
-        dense = np.zeros(proto.dims, values.dtype)
-        dense.put(
-            places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape), values
-        )
+        try:
+            dense = np.zeros(proto.dims, values.dtype)
+            flat = places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)
+            dense.put(flat, values)
+        except MemoryError:
+            raise cc.ModelError(
+                f"the tensor {name!r} is too large for this machine's memory"
+            ) from None
+        except (ValueError, TypeError, IndexError) as error:
+            raise cc.ModelError(f"the tensor {name!r} is damaged ({error})") from None
         return cc.constant(dense)
 
 

@@ -12,14 +12,26 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import Value, ops
 
-from .protos import Body, Node, Port, Reference, defaults_of, function_of, has_function, schema_of
+from .protos import (
+    MAX_DEPTH,
+    TOO_DEEP,
+    Body,
+    Node,
+    Port,
+    Reference,
+    defaults_of,
+    function_of,
+    has_function,
+    schema_of,
+)
 from .table import OPERATORS, Deferred
 from .tensors import between, cast, expect
 
 Functions = Mapping[tuple[str, str, str], Body]
 
-_MAX_DEPTH = 64
-"""Graphs and functions within each other."""
+MAX_NODES = 1_000_000
+"""Once functions have been expanded, and scans and recurrences unrolled."""
+TOO_MANY = f"the model has more than {MAX_NODES:,} nodes once it is expanded and unrolled"
 
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, StopIteration)
 """What a lowering raises when a node's inputs or attributes break its operator's rules."""
@@ -55,9 +67,11 @@ class Scope:
     depth: int = 0
     body: Body | None = None
     position: int = 0
+    repeats: int = 1
+    """How many times the loops around it are unrolled."""
 
     def run(self, body: Body, inputs: Sequence[Any]) -> list[Any]:
-        expect(self.depth < _MAX_DEPTH, "functions call each other without end")
+        expect(self.depth <= MAX_DEPTH, TOO_DEEP)
         expect(len(inputs) <= len(body.inputs), f"its graph takes {len(body.inputs)} inputs")
         given = dict.fromkeys(port.name for port in body.inputs)
         given |= dict(zip(given, inputs, strict=False))
@@ -150,6 +164,11 @@ class Call:
         """The outputs of a graph that belongs to this node."""
         inner = replace(self.scope, outer=self, depth=self.scope.depth + 1, **changes)
         return inner.run(body, inputs)
+
+    def unroll(self, times: int, nodes: int) -> int:
+        """Checks that `nodes` can be written out `times` over, and gives the `repeats` of those."""
+        expect(self.scope.repeats * times * max(nodes, 1) <= MAX_NODES, TOO_MANY)
+        return self.scope.repeats * times
 
     def plain(self, x: Any) -> Any:
         return x.plain(self) if isinstance(x, Deferred) else x

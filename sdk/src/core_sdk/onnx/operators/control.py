@@ -127,12 +127,15 @@ def _scan(
     sources = [t.move(x, setting("input_axes", i), 0) for i, x in enumerate(inputs[kept:])]
     (steps,) = {x.shape[0] for x in sources}
     rows: list[list[Value]] = []
+    repeats = n.unroll(steps, len(body.nodes))
     for time in range(steps):
         times = (
             steps - 1 - time if setting("input_directions", i) else time for i in range(scanned)
         )
         n.held = [state, rows]
-        results = [*map(n.plain, n.run(body, [*state, *map(t.step, sources, times)]))]
+        results = [
+            *map(n.plain, n.run(body, [*state, *map(t.step, sources, times)], repeats=repeats))
+        ]
         state = results[:kept]
         rows.append(results[kept:])
     outputs = (

@@ -113,15 +113,17 @@ def same(a: Value, b: Value, depth: int = 12) -> bool:
     return bool(depth and alike and a.inputs) and all(same(x, y, depth - 1) for x, y in pairs)
 
 
-def aligned(inputs: Sequence[Any]) -> Ragged | None:
+def equal_sizes(n: Call, a: Value, b: Value) -> bool:
+    """Asked of the run if it is not evident: that has two answers, where a size has many."""
+    return same(a, b) or bool(n.number(ops.equal(a, b)))
+
+
+def aligned(n: Call, inputs: Sequence[Any]) -> Ragged | None:
     """One of the ragged inputs, if they all have one size, on one axis counted from the last."""
     first, *rest = (x for x in inputs if isinstance(x, Ragged))
     back, room = first.axis - first.rank, first.value.shape[first.axis]
-    agree = (
-        x.axis - x.rank == back and x.value.shape[back] == room and same(x.size, first.size)
-        for x in rest
-    )
-    return first if all(agree) else None
+    fit = all(x.axis - x.rank == back and x.value.shape[back] == room for x in rest)
+    return first if fit and all(equal_sizes(n, x.size, first.size) for x in rest) else None
 
 
 def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -150,7 +152,7 @@ def _axis_after(x: Ragged, removed: Sequence[int]) -> int:
 @Ragged.rule(*POINTWISE - {"CastLike"})
 def pointwise(n: Call, *inputs: Any, **attrs: Any) -> Any:
     inputs = tuple(x if isinstance(x, Ragged) else n.plain(x) for x in inputs)
-    if not (x := aligned(inputs)):
+    if not (x := aligned(n, inputs)):
         return NotImplemented
     back = x.axis - x.rank
     if any(isinstance(y, Value) and y.shape[back:][:1] != (1,) and y.rank >= -back for y in inputs):
@@ -233,7 +235,7 @@ def roi_align(n: Call, x: Any, rois: Any, images: Any, **attrs: Any) -> Any:
         isinstance(y, Ragged) and not y.axis for y in (rois, images)
     ):
         return NotImplemented
-    if not same(rois.size, images.size) or rois.value.shape[0] != images.value.shape[0]:
+    if rois.value.shape[0] != images.value.shape[0] or not equal_sizes(n, rois.size, images.size):
         return NotImplemented
     return rois.holding(_ordinary(n, x, rois.filled(0), images.filled(0), **attrs))
 
@@ -267,7 +269,7 @@ def concat(n: Call, *parts: Any, axis: int) -> Any:
         sizes = [x.size if isinstance(x, Ragged) else Size.of(x.shape[axis]).value for x in parts]
         joined = ops.gather(t.concat([whole(x) for x in parts], axis), places, axis=axis)
         return ragged(joined, axis, t.reduce(t.stack(sizes, 0), "sum", 0))
-    if not all(isinstance(x, Ragged) for x in parts) or not (x := aligned(parts)):
+    if not all(isinstance(x, Ragged) for x in parts) or not (x := aligned(n, parts)):
         return NotImplemented
     return x.holding(t.concat([whole(part) for part in parts], axis))
 
@@ -345,5 +347,6 @@ def cut(x: Value | Ragged, axis: int, start: int, stop: Size) -> Value | Ragged:
     """Elements from `start` up to `stop`, or to the end, along an axis that is or becomes ragged."""
     own = sizes_of(x)[axis]
     kept = t.narrow(whole(x), axis, start, max(min(own.bound, stop.bound), start))
-    size = ops.minimum(own.value, stop.value)
+    beyond = stop.value.is_constant and stop.bound >= own.bound
+    size = own.value if beyond else ops.minimum(own.value, stop.value)
     return ragged(kept, axis, ops.maximum(size - start, 0) if start else size)

@@ -108,6 +108,7 @@ def recurrent(
     functions = list(
         _activations(activations or usual * 2, [*activation_alpha], [*activation_beta])
     )
+    n.unroll(steps, len(backwards))
     zeros = t.full((batch, hidden), 0, x.dtype)
     if lengths:
         n.require(t.between(lengths, 0, steps), "a sequence length is out of range")

@@ -2,6 +2,7 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
+TORCH := torch==2.13.0 transformers
 
 .PHONY: demo test test-slow test-torch test-tensorflow lint bench wheels setup
 
@@ -12,10 +13,10 @@ test: lint
 	$(BIN)/pytest -n auto
 
 test-slow: setup test-torch test-tensorflow
-	$(BIN)/pytest -n auto -m slow
+	EXPORT_PYTHON=$(CURDIR)/.venv-torch/bin/python $(BIN)/pytest -n auto -m slow
 
 # The frameworks are gigabytes each, so they stay out of uv.lock and .venv.
-test-torch: FRAMEWORK := torch==2.13.0
+test-torch: FRAMEWORK := $(TORCH)
 test-tensorflow: FRAMEWORK := tensorflow-cpu tf2onnx
 test-torch test-tensorflow: test-%:
 	$(PYTHON) -m venv .venv-$*
@@ -30,7 +31,7 @@ lint: setup
 bench: $(UV)
 	$(UV) sync --locked --inexact --all-packages --group bench
 	$(PYTHON) -m venv .venv-torch
-	.venv-torch/bin/pip install --quiet torch==2.13.0 transformers onnx onnxruntime platformdirs
+	.venv-torch/bin/pip install --quiet $(TORCH) onnx onnxruntime platformdirs
 	.venv-torch/bin/python benchmarks/models.py
 	$(BIN)/python benchmarks/cpu.py
 	$(BIN)/python benchmarks/compile.py

@@ -1,0 +1,105 @@
+"""Recognises the files and objects of frameworks, without importing any framework."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping
+from importlib import metadata, util
+from pathlib import Path
+from typing import NoReturn
+
+import core_compiler as cc
+
+from ..onnx.frontend import OnnxFrontend, regular
+
+_EXPORTER = ("torch", "onnxscript")
+
+_TF2ONNX = "convert it to ONNX with `python -m tf2onnx.convert {} --output model.onnx`"
+_ROUTES = {
+    "a TensorFlow SavedModel": _TF2ONNX.format("--saved-model FOLDER"),
+    "a TensorFlow graph": _TF2ONNX.format("--graphdef FILE --inputs NAME:0 --outputs NAME:0"),
+    "a TFLite model": _TF2ONNX.format("--tflite FILE"),
+    "a Keras model": "write it with `model.export(FOLDER)`, and "
+    + _TF2ONNX.format("--saved-model FOLDER"),
+    "an MXNet model": "convert it to ONNX with `mxnet.onnx.export_model(SYMBOL, PARAMS, ...)`",
+    "a PyTorch model that has not been exported": "give `torch.export.export(model, inputs)` or "
+    'the .pt2 file that it is saved as, or use `torch.compile(model, backend="core")`',
+}
+_SAVED_MODEL, _GRAPH, _TFLITE, _KERAS, _MXNET, _TORCH = _ROUTES
+_ENDINGS = {
+    "saved_model.pb": _SAVED_MODEL,
+    ".pb": _GRAPH,
+    ".tflite": _TFLITE,
+    ".keras": _KERAS,
+    ".h5": _KERAS,
+    "-symbol.json": _MXNET,
+    ".params": _MXNET,
+    ".pt": _TORCH,
+    ".pth": _TORCH,
+}
+_PACKAGES = {"keras": _KERAS, "tensorflow": _SAVED_MODEL, "mxnet": _MXNET, "torch": _TORCH}
+
+
+def require(*packages: str) -> None:
+    if absent := [name for name in packages if not util.find_spec(name)]:
+        raise cc.ModelError(f"a PyTorch model needs more packages: pip install {' '.join(absent)}")
+
+
+class TorchFrontend(cc.Frontend):
+    """Reads a `torch.export` program, or the .pt2 file of one."""
+
+    name = "torch.export"
+
+    def accepts(self, model: object) -> bool:
+        if isinstance(model, str | os.PathLike):
+            return Path(model).suffix.lower() == ".pt2"
+        return type(model).__name__ == "ExportedProgram"
+
+    def read(self, model: object, shapes: Mapping[str, cc.Shape]) -> cc.Traceable:
+        path = regular(Path(model)) if isinstance(model, str | os.PathLike) else None
+        require(*_EXPORTER)
+        from .exporter import load, to_onnx
+
+        proto, changed = to_onnx(load(path) if path else model)
+        if changed:
+            raise cc.ModelError(
+                f"the program changes {changed[0]!r} in place, and a module keeps no state; "
+                "call model.eval() before exporting it, or have it return the new value"
+            )
+        return OnnxFrontend().read(proto, shapes)
+
+    def digest(self, model: object) -> str | None:
+        if not isinstance(model, str | os.PathLike):
+            return None
+        try:
+            with regular(Path(model)).open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").hexdigest()
+            return " ".join([content, *map(metadata.version, _EXPORTER)])
+        except (OSError, metadata.PackageNotFoundError):
+            return None  # reading the model will say what is wrong
+
+
+class ConversionAdvice(cc.Frontend):
+    """Answers a model that has to be converted first with the way to convert it."""
+
+    name = "conversion advice"
+
+    def accepts(self, model: object) -> bool:
+        return _sort_of(model) is not None
+
+    def read(self, model: object, shapes: Mapping[str, cc.Shape]) -> NoReturn:
+        sort = _sort_of(model)
+        assert sort
+        given = model if isinstance(model, str | os.PathLike) else f"this {type(model).__name__}"
+        raise cc.ModelError(f"{given} seems to be {sort}; {_ROUTES[sort]}")
+
+
+def _sort_of(model: object) -> str | None:
+    if isinstance(model, str | os.PathLike):
+        if os.path.isfile(Path(model, "saved_model.pb")):  # noqa: PTH113, it never raises
+            return _SAVED_MODEL
+        name = Path(model).name.lower()
+        return next((sort for ending, sort in _ENDINGS.items() if name.endswith(ending)), None)
+    packages = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
+    return next(filter(None, map(_PACKAGES.get, packages)), None)

@@ -36,7 +36,7 @@ def run_opencl(dialect, kernel, arrays, _folder):
     device = platforms.choose(cc.Target.parse("opencl").options)
     context = platforms.context(device)
     queue = cl.CommandQueue(context)
-    program = programs.build_all(device, [print_kernels([kernel], dialect)])["k0"]
+    program = programs.build(device, print_kernels([kernel], dialect))
     raw = [array.reshape(-1).view(np.uint8) for array in arrays]
     buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=x) for x in raw]
     cl.Kernel(program, "k0")(

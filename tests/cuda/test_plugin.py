@@ -2,12 +2,11 @@
 
 import ctypes
 import gc
-import re
 import sys
 
 import numpy as np
 import pytest
-from cuda_cases import CASES, conv
+from cuda_cases import CASES
 
 import core_compiler as cc
 from core_compiler import ir
@@ -22,10 +21,18 @@ def fresh_driver():
     driver.pycuda.cache_clear()
 
 
-def source(graph, target="cuda -arch=sm_90"):
-    lowering = cc.lower(graph, target)
-    kernel = lowering.kernels[-1]
-    return kernel, lowering.target.registry.codegen(lowering.target).source(kernel, lowering.target)
+def source(graph, schedule):
+    """The kernel of a one-op graph under a schedule, and its function's text."""
+    target = cc.Target.parse("cuda -arch=sm_90")
+    (kernel,) = cc.build_kernels(cc.lower(graph, target).selections[0].workload, schedule, {})
+    text = target.registry.codegen(target).source(kernel, target)
+    return kernel, text.partition("__global__")[2]
+
+
+def scaling():
+    graph = cc.Graph()
+    graph.output("y", graph.input("x", (200,)) * cc.constant(np.arange(200, dtype=np.float32)))
+    return graph
 
 
 def test_the_target_inherits_the_portable_schedules():
@@ -71,30 +78,24 @@ def test_a_kernel_that_does_not_compile_is_rejected_with_the_log():
         cubin("k_broken", "__global__ void f() { undeclared_name(); }", ["-arch=sm_80"])
 
 
-def test_weights_load_before_the_wait_and_inputs_after_it():
-    kernel, text = source(conv((1, 7, 7, 32), 3, 32, "float32", groups=32))
-    signature, body = text[text.index("__global__") :].split("{\n", 1)
-    names = re.findall(r"\*(__restrict__ )?(\w+)[,)]", signature)
-    assert [bool(restrict) for restrict, _ in names] == [
-        p.scope == "constant" for p in kernel.params
-    ]
+def test_weights_load_before_the_wait_and_the_arguments_keep_their_order():
+    kernel, text = source(scaling(), cc.default_schedule.default)
+    assert [p.name for p in kernel.params] == ["in0", "in1", "out"]
+    signature, body = text.split("{\n", 1)
+    assert "(const float *in0, const float *__restrict__ in1, float *out" in signature
     before, after = body.split("await_inputs();", 1)
-    for (_, name), buffer in zip(names, kernel.params, strict=True):
-        assert (f"({name} + " in before) == (buffer.scope == "constant")
+    assert "in1[" in before and "in0[" not in before
     assert after.count("await_inputs();") == 1, "the threads past the end must wait too"
 
 
-def test_a_kernel_of_one_thread_waits_before_it_writes():
-    @cc.schedule("copy.serial")
-    def serial(k, w):
-        for i in k.range(4):
+def test_a_kernel_that_reads_nothing_still_waits_before_it_writes():
+    @cc.schedule("mul.ones")
+    def ones(k, w):
+        for i in k.range(200):
             w.store(k, i, ir.const(1, "float32"))
 
-    graph, target = cc.Graph(), cc.Target.parse("cuda -arch=sm_90")
-    graph.output("y", graph.input("x", (4,)) * 2)
-    (kernel,) = cc.build_kernels(cc.lower(graph, target).selections[0].workload, serial, {})
-    body = target.registry.codegen(target).source(kernel, target).partition("__global__")[2]
-    assert body.index("await_inputs();") < body.index("for (")
+    _, text = source(scaling(), ones)
+    assert text.index("await_inputs();") < text.index("for (")
 
 
 @pytest.mark.parametrize("arch", ["sm_86", "sm_100", "sm_120"])

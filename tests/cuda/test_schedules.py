@@ -1,10 +1,10 @@
 import pytest
-from cuda_cases import CASES, assert_right, configurations, lower, matmul
-from support import random_inputs
+from cuda_cases import CASES, assert_right, configurations, conv, lower, matmul
+from support import random_inputs, relative_error
 
 import core_compiler as cc
 from core_compiler import ir
-from core_plugin_cuda import tiling
+from core_plugin_cuda import tiling, winograd
 from core_sdk import interpreter
 
 
@@ -35,6 +35,17 @@ def test_a_schedule_compiles_and_is_right_in_the_interpreter(name, arch, count):
 @pytest.mark.parametrize("name", CASES)
 def test_many_configurations_are_right_in_the_interpreter(name):
     check(name, "cuda -arch=sm_90", 60)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("size", [2, 4])
+def test_winograd_is_right_in_the_interpreter(arch, size, monkeypatch):
+    monkeypatch.setattr(winograd, "_TRANSFORMS", -100)
+    graph, target = conv((1, 7, 6, 8), 3, 12, "float32"), f"cuda -arch={arch}"
+    choice = next(c for c in configurations(graph, target, 40) if c.config["size"] == size)
+    lowering, inputs = lower(graph, target, choice), random_inputs(graph)
+    assert lowering.build().report.groups[0].implementation == "conv.cuda.winograd"
+    assert relative_error(*interpreter.run(lowering, inputs), *graph.evaluate(inputs, wide=True)) < 1e-5
 
 
 def test_a_bulk_copy_reuses_a_stage_only_after_a_fence():

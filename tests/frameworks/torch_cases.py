@@ -178,6 +178,8 @@ def test_mistakes_are_our_errors():
         torch.compile(model, backend="core")(x)
     with pytest.raises(cc.InputError, match="Did you mean 'target'"):
         torch.compile(model, backend="core", options={"taget": "llvm"})(x)
+    with pytest.raises(cc.ModelError, match="complex"):
+        torch.compile(lambda x: torch.fft.fft(x), backend="core")(x)
     with pytest.raises(cc.ModelError, match="linalg_qr"):
         torch.compile(lambda x: torch.linalg.qr(x).Q, backend="core")(x)
     with pytest.raises(cc.ModelError, match=r"torch\.export\.export"):

@@ -182,13 +182,13 @@ def test_binaries_are_cached_by_device_and_a_damaged_one_is_rebuilt(monkeypatch,
     monkeypatch.setattr(cl, "Program", spy)
     monkeypatch.setattr(programs, "keeps_its_own_cache", lambda _: False)
     source = "__kernel void k(__global int *x) { *x = 1; }"
-    programs.build_all(device, [source])
-    programs.build_all(device, [source])
+    programs.build(device, source)
+    programs.build(device, source)
     (file,) = (tmp_path / "opencl").iterdir()
     file.write_bytes(file.read_bytes()[:-9])
-    programs.build_all(device, [source])
+    programs.build(device, source)
     monkeypatch.setattr(programs, "identity", lambda _: "another driver")
-    programs.build_all(device, [source])
+    programs.build(device, source)
     assert built == ["source", "binary", "source", "source"]
 
 

@@ -181,11 +181,12 @@ def chain(nodes):
 def fan(nodes):
     """Branches that all stay alive until one node joins them."""
     body = (
-        f"k{n} = Constant<value_float = {n}.0>() b{n} = Add(x0, k{n})" for n in range(nodes // 2)
+        f"k{n} = Constant<value_floats = [{n}.0, 0.5, 0.5, 0.5]>() b{n} = Add(x0, k{n})"
+        for n in range(nodes // 2)
     )
     parts = ", ".join(f"b{n}" for n in range(nodes // 2))
     proto = model(f"{' '.join(body)} y = Concat<axis = 0>({parts})", "float[1, 4] x0")
-    return proto, np.ones((1, 4)) + np.arange(nodes // 2)[:, None]
+    return proto, [[n + 1, 1.5, 1.5, 1.5] for n in range(nodes // 2)]
 
 
 @pytest.mark.parametrize("nodes", [1000, pytest.param(20_000, marks=pytest.mark.slow)])

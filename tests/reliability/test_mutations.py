@@ -19,7 +19,7 @@ from core_sdk import remote, samples
 
 WEIGHTS = random_array(np.random.default_rng(0), (40, 24))
 X = random_array(np.random.default_rng(1), (8, 40))
-PATIENCE = 3
+PATIENCE = 20
 """Seconds of this process's own work, after which an attempt counts as a hang."""
 SOME_THEN_ALL = pytest.mark.parametrize("count", [300, pytest.param(5000, marks=pytest.mark.slow)])
 

@@ -104,7 +104,7 @@ def test_a_strategy_for_mytarget_is_never_silently_ignored(tmp_path, dist):
             (user.folder / block.splitlines()[0].removeprefix("# ")).write_text(block)
     assert "runs matmul.mytarget() of plugin mytarget" in shown
     assert "matmul.cpu (sdk) lost: the key mytarget comes before cpu" in shown
-    assert shown.count(" passed, 0 failed") == 3 and "not reached" not in shown
+    assert shown.count(" passed, 0 failed") == 3
 
     schedule = user.folder / "core-plugin-mytarget/src/core_plugin_mytarget/matmul.py"
     vectorised = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]

@@ -11,7 +11,6 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver as api
 
 import core_compiler as cc
@@ -26,6 +25,8 @@ from .target import capability
 
 _BINDINGS = 16
 """How many graphs are made for addresses that callers keep using."""
+_PIECE = 1 << 20
+"""The bytes of an input that travel while the next are being pinned."""
 _TIMED_STEPS = 32
 """A shorter plan is timed several times over, since an event takes longer than a small kernel."""
 
@@ -105,8 +106,12 @@ class CudaExecutable(cc.Executable):
         """Where an input is on the GPU, once `stream` has done what is queued."""
         if isinstance(x, Resident):
             return x.pointer
-        np.copyto(self._loaded.views[number], x)
-        call(api.cuMemcpyHtoDAsync, self._inputs[number], self._pinned[number], x.nbytes, stream)
+        source, pinned = x.reshape(-1), self._loaded.views[number].reshape(-1)
+        device, host, step = self._inputs[number], self._pinned[number], _PIECE // x.itemsize
+        for start in range(0, x.size, step):
+            piece, at = source[start : start + step], start * x.itemsize
+            pinned[start : start + step] = piece
+            call(api.cuMemcpyHtoDAsync, device + at, host + at, piece.nbytes, stream)
         return self._inputs[number]
 
     def _binding(self, sources: list[int], targets: list[int]) -> Any:

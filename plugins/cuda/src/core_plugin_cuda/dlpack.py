@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -93,25 +94,28 @@ def adopt(spec: cc.TensorSpec, value: Any, gpu: int) -> Resident | None:
 
 def _checked(spec: cc.TensorSpec, tensor: _Tensor, gpu: int) -> int:
     """The address of a tensor that fits `spec`."""
-    shape = tuple(tensor.shape[: tensor.ndim])
-    kind = _KINDS[tensor.code] if tensor.code < len(_KINDS) else "float"
-    dtype = kind if kind == "bool" else f"{kind}{tensor.bits}"
-    if dtype != spec.dtype:
-        raise cc.InputError(f"input {spec.name!r} must be {spec.dtype}, not {dtype}")
-    if shape != spec.shape:
-        raise cc.InputError(f"input {spec.name!r} must have shape {spec.shape}, not {shape}")
-    if tensor.device_id != gpu:
-        raise cc.InputError(
-            f"input {spec.name!r} is on GPU {tensor.device_id} and the module on GPU {gpu}; "
-            f"move it, or compile for `cuda -gpu={tensor.device_id}`"
-        )
-    if tensor.strides and 0 not in shape:
-        step = 1
-        for extent, stride in zip(shape[::-1], tensor.strides[: tensor.ndim][::-1], strict=True):
-            if extent > 1 and stride != step:
-                raise cc.InputError(f"input {spec.name!r} must be contiguous, in row-major order")
-            step *= extent
+    rank, strides = tensor.ndim, tensor.strides
+    layout = tuple(tensor.shape[:rank]), tuple(strides[:rank]) if strides else ()
+    found = tensor.code, tensor.bits, tensor.device_id, *layout
+    if problem := _misfit(spec.dtype, spec.shape, gpu, *found):
+        raise cc.InputError(f"input {spec.name!r} {problem}")
     return int(tensor.data + tensor.byte_offset)
+
+
+@lru_cache
+def _misfit(
+    dtype: cc.DType, shape: cc.Shape, gpu: int,
+    code: int, bits: int, place: int, extents: cc.Shape, strides: cc.Shape,
+) -> str | None:  # fmt: skip
+    kind = _KINDS[code] if code < len(_KINDS) else "float"
+    if (found := kind if kind == "bool" else f"{kind}{bits}") != dtype:
+        return f"must be {dtype}, not {found}"
+    if extents != shape:
+        return f"must have shape {shape}, not {extents}"
+    if place != gpu:
+        return f"is on GPU {place} and the module on GPU {gpu}; compile for `cuda -gpu={place}`"
+    gaps = (shape[n] > 1 and step != math.prod(shape[n + 1 :]) for n, step in enumerate(strides))
+    return "must be contiguous, in row-major order" if all(shape) and any(gaps) else None
 
 
 class DeviceArray:

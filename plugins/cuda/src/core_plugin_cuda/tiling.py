@@ -174,49 +174,76 @@ def best(timed: Iterator[tuple[float, cc.Config]]) -> Iterator[cc.Config]:
 class Costs(NamedTuple):
     """In nanoseconds on one multiprocessor, fitted to timings of many tilings on an H100."""
 
-    launch: float = 500
-    crowded: float = 300
+    launch: float
+    crowded: float
     """More, if the next kernel finds no room to start in."""
-    wave: float = 400
+    wave: float
     """For a block to get its first tiles and store its results."""
-    step: float = 40
-    stall: float = 200
+    step: float
+    stall: float
     """For a step's tiles to arrive, shared among the steps that are in flight."""
-    slices: float = 100
-    split: float = 300
-    product: float = 0.5
+    slices: float
+    split: float
+    product: float
     """Of a thousand elements. Small warp tiles add `per_row` and `per_column`, as reciprocals."""
-    per_row: float = 4
-    per_column: float = 4
-    alone: float = 1
+    per_row: float
+    per_column: float
+    uneven: float
+    """What a warp tile adds whose width is not a power of two."""
+    alone: float
     """What few warps lose for want of others to hide their latency, as a reciprocal too."""
-    copy: float = 3
+    copy: float
     """To issue the copies of a thousand bytes; a window's bounds and narrow panels add to it."""
-    windowed: float = 2
-    narrow: float = 1
-    left: float = 15
+    windowed: float
+    narrow: float
+    left: float
     """For a thousand bytes to come from L2. Then the same for weights, results and sums."""
-    right: float = 10
-    result: float = 20
-    sliced: float = 8
-    sent: float = 30
-    exposed: float = 5
+    right: float
+    result: float
+    sliced: float
+    sent: float
+    exposed: float
     """More for results, and for the first tiles, when no other block has work to do meanwhile."""
-    filling: float = 5
-    memory: float = 25
+    filling: float
+    memory: float
     """For a thousand bytes of all that the kernel touches, if every multiprocessor took its share."""
-    ragged: float = 0.3
+    ragged: float
     """The share of a last wave's empty places that is paid for, as blocks bunch in it."""
-    overlap: float = 2
+    overlap: float
     """The power in the norm by which costs that overlap are combined."""
 
 
+_FITTED = {
+    "launch": (559, 499, 585, 143),
+    "crowded": (9.18, 12, 82.9, 11.9),
+    "wave": (86.6, 134, 90.4, 586),
+    "step": (138, 370, 96.5, 59),
+    "stall": (58.4, 81.4, 162, 486),
+    "slices": (255, 38.1, 68, 227),
+    "split": (113, 158, 237, 306),
+    "product": (4.05, 3.9, 0.3, 0.24),
+    "per_row": (2.42, 0.246, 18.7, 0.636),
+    "per_column": (6.13, 4.14, 20.2, 51.2),
+    "uneven": (0.16, 0.369, 0.199, 0.0152),
+    "alone": (0.424, 0.324, 0.143, 0.0557),
+    "copy": (1.3, 1.33, 1.21, 0.59),
+    "windowed": (1.05, 11.1, 2.18, 0.8),
+    "narrow": (3.89, 1.38, 2.98, 5.46),
+    "left": (13.4, 49, 5.3, 4.38),
+    "right": (0.201, 0.393, 5.91, 2.1),
+    "result": (2.07, 9.18, 2.65, 2.27),
+    "sliced": (4.56, 5.21, 6.74, 7.29),
+    "sent": (23.2, 24, 45.6, 49.3),
+    "exposed": (25.4, 15.3, 12.9, 19.3),
+    "filling": (9.5, 23.8, 5.84, 13.9),
+    "memory": (20, 27.8, 23.7, 20.5),
+    "ragged": (0.255, 0.342, 0.124, 0.366),
+    "overlap": (1.15, 1.54, 1.24, 1.34),
+}
 COSTS = {
-    "fma": Costs(704, 4.32, 11.4, 36.2, 5.28, 57.2, 55.2, 3.38, 2.42, 4.88, 0.333, 6.48, 3.03, 2.3, 0.459, 0.159, 0.426, 6.18, 18.9, 8.51, 1.47, 8.26, 0.171, 0.708),
-    "outer": Costs(346, 13.9, 36, 119, 12.9, 23.4, 70.3, 2.55, 2.34, 3.52, 0.538, 1.58, 4.71, 0.326, 13.5, 0.425, 7.48, 3.22, 16.4, 9.22, 6.26, 8.23, 0.334, 0.785),
-    "mma": Costs(533, 138, 253, 47.5, 126, 83.4, 279, 0.0653, 75.9, 103, 1.34, 2.36, 3.82, 3.74, 3.56, 4.55, 2.68, 6.87, 24, 17.4, 3.11, 28, 0.14, 1.21),
-    "wgmma": Costs(139, 91.4, 645, 15, 286, 147, 27.2, 0.0599, 17.5, 140, 0.815, 0.606, 4.01, 4.35, 2.01, 0.719, 4.62, 6.05, 40.3, 13.6, 5.08, 22.2, 0.253, 1.06),
-}  # fmt: skip
+    unit: Costs(**{name: row[n] for name, row in _FITTED.items()})
+    for n, unit in enumerate(_WARP_TILES)
+}
 
 
 def microseconds(t: Tiling, p: Problem, machine: cc.Machine) -> Any:
@@ -235,6 +262,7 @@ def microseconds(t: Tiling, p: Problem, machine: cc.Machine) -> Any:
     depth, area = steps * t.depth / 1000, t.rows * t.columns / 1000
     left, right = t.rows * depth * p.size, t.columns * depth * p.size
     slowing = 1 + c.per_row / t.warp_rows + c.per_column / t.warp_columns
+    slowing = slowing + c.uneven * (t.warp_columns % 3 == 0)
     slowing = slowing + c.alone * 128 / (t.threads * together)
     panels = 128 / np.gcd(t.depth * p.size, 128) - 1
     issue = c.copy + c.windowed * (p.taps > 1) + c.narrow * panels

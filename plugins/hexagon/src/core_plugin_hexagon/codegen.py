@@ -12,7 +12,8 @@ from core_compiler import ir
 from core_plugin_llvm import Emitter, ExportingCodegen, Toolchain
 from core_sdk.export import Library
 
-from .hvx import HvxEmitter, ScalarEmitter, is_wide, obstacle
+from .emitter import HvxEmitter, ScalarEmitter
+from .limits import is_wide, obstacle
 from .target import VECTOR_BYTES, HexagonOptions
 
 

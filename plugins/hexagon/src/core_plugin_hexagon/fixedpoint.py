@@ -16,6 +16,8 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import DType, Value, ir, ops
 
+from .target import BYTES
+
 _FRACTION = 20
 """The most bits after the point, which leaves room for sums of up to 2048 steps."""
 
@@ -54,13 +56,11 @@ def high_factors(x: ir.Expr) -> list[ir.Expr] | None:
             dtype=DType.INT32,
             args=[ir.Apply(op="shr", args=[ir.Apply(op="mul") as product, ir.Const(value=31)])],
         ) if product.dtype is DType.INT64:
-            if all(-(2**31) <= y.lo and y.hi < 2**31 for y in product.args):
-                return [
-                    (y.args[0] if isinstance(y, ir.Apply) and y.op == "cast" else y).cast(
-                        DType.INT32
-                    )
-                    for y in product.args
-                ]
+            narrow = [
+                y.args[0] if isinstance(y, ir.Apply) and y.op == "cast" else y for y in product.args
+            ]
+            if all(y.lo >= -(2**31) and y.hi < 2**31 for y in narrow):
+                return [y.cast(DType.INT32) for y in narrow]
     return None
 
 
@@ -74,7 +74,7 @@ class _Term(NamedTuple):
 
 def _reach(x: Value) -> int:
     if x.is_constant:
-        return int(np.abs(x.array().astype(np.int64)).max())
+        return int(np.abs(x.array().astype(np.int64)).max(initial=0))
     if x.op is ops.add and x.dtype is DType.INT32:
         return min(sum(map(_reach, x.inputs)), 2**31)
     if x.op is ops.cast and x.dtype is DType.INT32 and x.inputs[0].dtype.is_integer:
@@ -93,9 +93,8 @@ def _terms(x: Value) -> list[_Term] | None:
     if x.op is ops.add and (left := _terms(x.inputs[0])) and (right := _terms(x.inputs[1])):
         return left + right
     if x.op in (ops.pool, ops.reduce) and x.attrs["kind"] == "sum":
-        count = (
-            math.prod(x.attrs["window"].size) if x.op is ops.pool else x.inputs[0].size // x.size
-        )
+        window = x.attrs.get("window")
+        count = math.prod(window.size) if window else x.inputs[0].size // x.size
         match _terms(x.inputs[0]):
             case [_Term(integers, scale, reach)] if scale.size == 1 and reach * count < 2**31:
                 return [_Term(x.with_inputs(integers), scale, reach * count)]
@@ -150,7 +149,7 @@ def _peel(x: Value, op: cc.Op) -> tuple[Value, Value | None]:
 
 
 def _requantize(value: Value, _: Mapping[Value, int]) -> Value | None:
-    if value.op is not ops.cast or value.dtype not in (DType.UINT8, DType.INT8):
+    if value.op is not ops.cast or value.dtype not in BYTES:
         return None
     x, high = _peel(value.inputs[0], ops.minimum)
     x, low = _peel(x, ops.maximum)
@@ -174,5 +173,21 @@ def _requantize(value: Value, _: Mapping[Value, int]) -> Value | None:
     return value.with_inputs(ops.minimum(ops.maximum(steps, low), high))
 
 
+def _requantize_parts(value: Value, readers: Mapping[Value, int]) -> Value | None:
+    """Quantises each part of a concatenation by itself, since each has a scale of its own."""
+    if value.dtype not in BYTES:
+        return None
+    chain, x = [], value
+    while x.op.role is cc.Role.ELEMENTWISE and not any(y.rank for y in x.inputs[1:]):
+        chain.append(x)
+        x = x.inputs[0]
+    if x.op is not ops.concat or not x.dtype.is_float:
+        return None
+    parts = list(x.inputs)
+    for step in reversed(chain):
+        parts = [step.with_inputs(part, *step.inputs[1:]) for part in parts]
+    return x.with_inputs(*(_requantize(part, readers) or part for part in parts))
+
+
 def use_fixed_point(graph: cc.Graph, _target: cc.Target, _precision: object) -> cc.Graph:
-    return graph.rewrite(_requantize)
+    return graph.rewrite(_requantize_parts, _requantize)

@@ -11,8 +11,7 @@ from dataclasses import replace
 import core_compiler as cc
 from core_compiler import DType, ir, ops
 
-from .hvx import BYTES
-from .target import VECTOR_BYTES
+from .target import BYTES, VECTOR_BYTES
 
 
 def _pad_first(value: cc.Value, _: Mapping[cc.Value, int]) -> cc.Value | None:

@@ -13,7 +13,7 @@ from core_compiler import ir
 from core_sdk import cpu
 
 from . import pixels
-from .hvx import is_wide, obstacle
+from .limits import is_wide, obstacle
 from .target import VECTOR_BYTES
 
 

@@ -9,6 +9,7 @@ import pydantic
 import core_compiler as cc
 
 VECTOR_BYTES = 128
+BYTES = (cc.DType.UINT8, cc.DType.INT8)
 
 _VERSIONS = (66, 67, 68, 69, 71, 73)
 _FLOAT_UNITS = ("hvx-qfloat", "hvx-ieee-fp")

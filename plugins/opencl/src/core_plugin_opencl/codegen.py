@@ -12,9 +12,6 @@ from . import programs
 from .dialect import GpuDialect, OpenCLDialect
 from .platforms import checked, choose
 
-_KERNELS_IN_A_FILE = 4
-"""A GPU's files are built at once. A CPU's driver takes them in turn, so it is given one."""
-
 
 def _dialect(target: cc.Target) -> OpenCLDialect:
     return OpenCLDialect() if "cpu" in target.machine.features else GpuDialect()
@@ -27,29 +24,25 @@ class OpenCLCodegen(cc.Codegen):
         return print_kernels([kernel], _dialect(target))
 
     def build(self, kernels: Sequence[Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
-        device = choose(target.options)
-        size = max(len(kernels), 1) if device.type & cl.device_type.CPU else _KERNELS_IN_A_FILE
-        sources = [
-            print_kernels(kernels[start : start + size], _dialect(target))
-            for start in range(0, len(kernels), size)
-        ]
+        if not kernels:
+            return cc.Artifact({})
+        device, source = choose(target.options), print_kernels(kernels, _dialect(target))
         with checked("building the kernels"):
             try:
-                built = programs.build_all(device, sources)
+                program = programs.build(device, source)
             except cl.Error:
                 for kernel in kernels:
                     self._blame(kernel, target, device)
                 raise
             for kernel in kernels:
-                name = kernel.name
-                if reason := refusal(cl.Kernel(built[name], name), kernel.threads, device):
-                    raise cc.KernelRejectedError(name, reason)
-        return cc.Artifact({f"kernels{n}.cl": text.encode() for n, text in enumerate(sources)})
+                if reason := refusal(cl.Kernel(program, kernel.name), kernel.threads, device):
+                    raise cc.KernelRejectedError(kernel.name, reason)
+        return cc.Artifact({"kernels.cl": source.encode()})
 
     def _blame(self, kernel: Kernel, target: cc.Target, device: cl.Device) -> None:
         """Raises an error that names `kernel`, if it does not build alone."""
         try:
-            programs.build_all(device, [self.source(kernel, target)])
+            programs.build(device, self.source(kernel, target))
         except cl.Error as error:
             if error.code == cl.status_code.OUT_OF_RESOURCES or "too much" in str(error):
                 raise cc.KernelRejectedError(kernel.name, str(error)) from None

@@ -42,8 +42,10 @@ class OpenCLExecutable(cc.Executable):
         for buffer, data in zip(self._buffers["constant"], program.constants, strict=True):
             if data.size:
                 cl.enqueue_copy(self._queue, buffer, data)
-        built = programs.build_all(device, (x.decode() for x in program.artifact.files.values()))
-        self._launches = [self._bind(built[step.kernel], step, device) for step in plan.steps]
+        self._launches = []
+        if plan.steps:
+            built = programs.build(device, program.artifact.files["kernels.cl"].decode())
+            self._launches = [self._bind(built, step, device) for step in plan.steps]
 
     def _allocate(self, nbytes: int) -> cl.Buffer:
         buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))

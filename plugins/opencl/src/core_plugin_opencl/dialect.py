@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from core_compiler import DType, ir
 from core_sdk.cfamily import Dialect, Parameter
+from core_sdk.vectormath import APPROXIMATIONS
 
 _SPACES = {"shared": "__local", "local": "__private"}
 
@@ -34,6 +35,7 @@ class OpenCLDialect(Dialect):
     max_lanes = 16
     # PoCL's vector sin, cos and tan get a small lane wrong when another lane is large.
     vector_functions = frozenset({*ir.MATH_FUNCTIONS, "fma", "pow", "fmod"} - {"sin", "cos", "tan"})
+    approximated = frozenset(APPROXIMATIONS)
     long_suffix = "L"
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
 
@@ -97,7 +99,7 @@ class OpenCLDialect(Dialect):
 
 
 class GpuDialect(OpenCLDialect):
-    """Converts float16 with the hardware, a lane at a time. It needs no `cl_khr_fp16`."""
+    """Leaves math functions and float16 conversion to the hardware. It needs no `cl_khr_fp16`."""
 
     prelude = f"""{OpenCLDialect.prelude}
 static float from_half(ushort bits) {{ return vload_half(0, (const __private half *)&bits); }}
@@ -107,6 +109,7 @@ static ushort to_half(float x) {{
   return bits;
 }}
 """
+    approximated = frozenset()
     conversions: ClassVar[Mapping[tuple[DType, DType], str]] = {
         (DType.FLOAT16, DType.FLOAT32): "from_half",
         (DType.FLOAT32, DType.FLOAT16): "to_half",

@@ -1,12 +1,8 @@
 """Builds OpenCL programs, through a cache of binaries."""
 
 import hashlib
-import os
 import warnings
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -27,20 +23,14 @@ def _flags(device: cl.Device) -> list[str]:
 
 
 def _built(device: cl.Device, program: cl.Program) -> cl.Program:
-    program.build(_flags(device), cache_dir=False)  # type: ignore[arg-type]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        program.build(_flags(device), cache_dir=False)  # type: ignore[arg-type]
     return program
 
 
-def build_all(device: cl.Device, sources: Iterable[str]) -> dict[str, cl.Program]:
-    """The program of each kernel, by name. Raises `cl.Error`, with the driver's log."""
-    context(device)
-    with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as pool:
-        warnings.simplefilter("ignore", cl.CompilerWarning)
-        built = list(pool.map(partial(_build, device), sources))
-    return {name: program for program in built for name in program.kernel_names.split(";")}
-
-
-def _build(device: cl.Device, source: str) -> cl.Program:
+def build(device: cl.Device, source: str) -> cl.Program:
+    """Raises `cl.Error`, with the driver's log, if the source does not build."""
     folder = None if keeps_its_own_cache(device) else cc.cache_folder("opencl")
     key = repr((identity(device), device.version, _flags(device), source))
     path = folder and folder / hashlib.sha256(key.encode()).hexdigest()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from core_compiler import DType, ir
 
+from ..vectormath import APPROXIMATIONS
 from .dialect import Dialect, Parameter, integer
 
 
@@ -31,6 +32,7 @@ class CDialect(Dialect):
 #endif
 """
     max_lanes = 64
+    approximated = frozenset(APPROXIMATIONS)
     unroll = "#pragma GCC unroll 64"
 
     def kernel(

@@ -47,6 +47,8 @@ class Dialect(ABC):
     """Where `max_lanes` is 1, the widest load or store. It is used where alignment is proved."""
     vector_functions = frozenset({"fma"})
     """Those for which `function` takes vectors. The rest are called for each lane."""
+    approximated: frozenset[str] = frozenset()
+    """The functions for which a float32 vector takes the polynomial of `vectormath`."""
     long_suffix = "LL"
     barrier = ""
     unroll = "#pragma unroll"

@@ -13,6 +13,7 @@ import numpy as np
 from core_compiler import DType, ScheduleError, ir
 from core_compiler.ir import Expr
 
+from .. import vectormath
 from .dialect import Dialect, integer, stored
 from .lowering import lowered
 
@@ -209,6 +210,8 @@ class Expressions:
         if native := x.op == "cast" and self.dialect.conversions.get((x.args[0].dtype, x.dtype)):
             scalars = self.lanes(x.args[0], x.lanes)
             return self.regroup([Piece(f"{native}({bare(a.text)})", x.dtype) for a in scalars])
+        if x.lanes > 1 and x.dtype is DType.FLOAT32 and x.op in self.dialect.approximated:
+            return self.value(vectormath.APPROXIMATIONS[x.op](x.args[0]))
         if (simpler := lowered(x)) is not None:
             return self.value(simpler)
         if x.op == "select" and x.args[0].lanes == 1:

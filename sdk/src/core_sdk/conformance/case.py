@@ -72,6 +72,7 @@ class Case:
     exhaustive: bool = False
     cramped: bool = False
     requantised: bool = False
+    applies: Callable[[cc.Machine], bool] = lambda _: True
 
 
 class Sample:

@@ -67,6 +67,7 @@ _PRODUCTS = {
     "conv.3x3-deep": _Product((2, 14, 13, 64), (3, 3, 64, 64), _SAME, usual=()),
     "conv.3x3-valid": _Product((2, 8, 7, 16), (3, 3, 16, 24), Window.square(3)),
     "conv.stem": _Product((1, 13, 11, 3), (7, 7, 3, 16), Window.square(7, 2, 3)),
+    "conv.small-stem": _Product((1, 11, 13, 3), (3, 3, 3, 32), _HALVING, usual=("u8i8",)),
     "conv.pointwise": _Product((2, 5, 3, 24), (1, 1, 24, 35), _POINT, usual=("float32", "i8i8")),
     "conv.shortcut": _Product((1, 7, 7, 16), (1, 1, 16, 32), Window.square(1, 2)),
     "conv.dilated": _Product((1, 7, 9, 3), (2, 3, 3, 7), _ODD),
@@ -191,5 +192,8 @@ def cases() -> Iterator[Case]:
     for name in ("matmul.large", "matmul.deep", "conv.3x3-wide", "conv.3x3-deep"):
         build = partial(_PRODUCTS[name], "float32")
         yield Case(f"{name}-cramped", build, thorough="deep" in name, cramped=True)
+    # A grid needs this much work before Winograd's algorithm pays.
+    heavy = partial(_Product((1, 28, 27, 64), (3, 3, 64, 64), _SAME), "float32")
+    yield Case("conv.3x3-heavy", heavy, True, cramped=True, applies=lambda m: m.execution == "grid")
     yield Case("model.convnet", models.convnet, True)
     yield Case("model.transformer", models.transformer, True)

@@ -46,7 +46,7 @@ class Outcome:
             tried = ", ".join(f"{name} ({n})" for name, n in sorted(self.schedules.items()))
             lines.append(f"schedules: {tried}")
         if self.unreached:
-            lines.append(f"not reached by any case: {', '.join(self.unreached)}")
+            lines.append(f"not reached by any case of this run: {', '.join(self.unreached)}")
         if self.inapplicable:
             lines.append(f"{len(self.inapplicable)} cases need a type that the machine lacks")
         return "\n".join([*lines, f"{self.passed.total()} passed, {len(self.failures)} failed"])

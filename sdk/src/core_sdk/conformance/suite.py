@@ -139,8 +139,10 @@ class _Suite:
 
     def prepare(self, cases: Iterable[Case]) -> Iterator[Trial]:
         for case in cases:
-            sample = Sample(case, self.seed)
-            if sample.dtypes & self.target.machine.missing_dtypes:
+            sample, machine = Sample(case, self.seed), self.target.machine
+            if not case.applies(machine):
+                continue
+            if sample.dtypes & machine.missing_dtypes:
                 self.outcome.inapplicable.append(case.name)
                 continue
             try:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import onnx
 import torch
 
+import core_compiler as cc
+
 from .exporter import reporting, to_onnx
 from .fused import spell_out
 
@@ -43,6 +45,8 @@ def capture(
             given = dict(zip(positions, tensors, strict=True))
             copies = {n: _empty_like(given[n]).copy_(given[n]) for n in changed}
             values = graph(*map((given | copies).get, range(len(args)), args))
+            if any(torch.is_tensor(x) and x.is_complex() for x in (*tensors, *values)):
+                raise cc.ModelError("a complex tensor enters or leaves it; use torch.view_as_real")
             results[:] = [_result(x, given | copies) for x in values]
             return [*filter(torch.is_tensor, values), *copies.values()]
 

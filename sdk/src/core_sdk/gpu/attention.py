@@ -34,14 +34,17 @@ def _space(w: cc.Workload) -> Iterator[cc.Config]:
         registers = rows * (own_keys + own_columns + LANES) + fetched + 32
         fits = threads <= machine.max_threads and shared <= machine.shared_bytes
         if fits and own_keys and registers <= machine.registers and keys < 2 * max(length, 16):
-            # Instructions, of which a read of shared memory costs as much as eight.
-            scores = depth * (rows * own_keys + 2 * (rows + own_keys))
-            values = keys * (rows * own_columns + 2 * (rows + own_columns))
-            step = scores + values + rows * (20 * own_keys + 60) + 4 * fetched
+            # In instructions, with the weights fitted to times on an H100.
+            scores = depth * (rows * own_keys + 3.3 * (rows + own_keys))
+            values = keys * (rows * own_columns + 3.3 * (rows + own_columns))
+            step = scores + values + 20 * rows * own_keys + 15 * fetched
             blocks = math.prod(w.shape[:-2]) * ceil_div(count, queries)
-            crowding = max(ceil_div(blocks, machine.cores) * threads / 128, 1.5)
+            crowding = (
+                max(ceil_div(blocks, machine.cores) * threads / 128, 1)
+                * max(128 / threads, 1) ** 0.2
+            )
             config = {"rows": rows, "team": team, "threads": threads, "keys": keys}
-            ranked.append((ceil_div(length, keys) * (step * crowding + 600), config))
+            ranked.append((ceil_div(length, keys) * (step * crowding + 290), config))
     return (config for _, config in sorted(ranked, key=lambda pair: pair[0]))
 
 

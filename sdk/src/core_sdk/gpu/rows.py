@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import Literal, TypeAlias
 
 import core_compiler as cc
@@ -114,24 +115,19 @@ def _layouts(x: Tensor, axes: cc.Shape, machine: cc.Machine) -> list[cc.Config]:
     length, last = math.prod(x.shape[axis] for axis in axes), _fastest(x.shape)
     along, ranked = last in axes, []
     most = min(widest(x.shape[last], x.dtype), 4)
-    for lanes in {most, 1}:
-        for threads in (128, 256, 64, 16, 1):
-            for team in (1 << n for n in range(threads.bit_length())):
-                vectors = length // lanes if along else length
-                if threads <= machine.max_threads and team < 2 * vectors:
-                    turns, launched = ceil_div(vectors, team), x.size // lanes // vectors * team
-                    # Estimates, in memory latencies.
-                    waves = max(launched / (1024 * machine.cores), 1)
-                    passes = ceil_div(turns, 4) * (1 if turns * lanes <= _HELD else 2) + turns / 8
-                    run = (team if along else threads // team) * lanes * x.dtype.size
-                    waste = max(min(64, x.shape[last] * x.dtype.size) / run, 1) * max(
-                        64 / threads, 1
-                    )
-                    exchange = (
-                        math.log2(team) / 16 + ((team if along else threads) > machine.warp) / 4
-                    )
-                    cost = waves * (passes * waste + exchange * (team > 1) + 1)
-                    ranked.append((cost, {"lanes": lanes, "team": team, "threads": threads}))
+    for lanes, threads, power in product({most, 1}, (128, 256, 64, 16, 1), range(9)):
+        team, vectors = 1 << power, length // lanes if along else length
+        if team <= threads <= machine.max_threads and team < 2 * vectors:
+            # Estimates, in memory latencies.
+            turns, launched = ceil_div(vectors, team), x.size // lanes // vectors * team
+            waves = max(launched / (1024 * machine.cores), 1)
+            passes = ceil_div(turns, 4) * (1 if turns * lanes <= _HELD else 2) + turns / 8
+            run = (team if along else threads // team) * lanes * x.dtype.size
+            waste = max(min(64, x.shape[last] * x.dtype.size) / run, 1) * max(64 / threads, 1)
+            crosses_warps = team > 1 and (team if along else threads) > machine.warp
+            exchange = power / 16 * (1 if along else lanes) + crosses_warps / 4
+            cost = waves * (passes * waste + exchange + 1)
+            ranked.append((cost, {"lanes": lanes, "team": team, "threads": threads}))
     return [config for _, config in sorted(ranked, key=lambda pair: pair[0])]
 
 

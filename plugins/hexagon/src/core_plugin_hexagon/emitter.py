@@ -1,12 +1,11 @@
-"""What HVX can run, and the emitter for it.
+"""The llvm plugin's emitter, for the scalar core and for HVX.
 
-LLVM is slow on vectors that do not fill a register, reads past their ends, and aborts on some. So
-here every vector is a whole register, of which the first lanes count. The sequences are in hvx.ll.
+LLVM is slow on vectors that do not fill a register, and reads past their ends. So here every vector
+is a whole register, of which the first lanes count. The sequences are in hvx.ll.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from importlib.resources import files
 
 from core_compiler import DType, ir
@@ -14,81 +13,10 @@ from core_compiler.ir import Expr
 from core_plugin_llvm import Emitter
 
 from .fixedpoint import high_factors
+from .limits import obstacles_in, whole_lanes
 from .target import VECTOR_BYTES
 
 _WORDS = "<32 x i32>"
-BYTES = (DType.UINT8, DType.INT8)
-_MOVES = {"bitcast", "select"}
-_ARITHMETIC = {"add", "sub", "mul", "fma", "neg", "fabs", "min", "max", "shl", "shr"}
-_LOGIC = {"lt", "le", "eq", "ne", "and", "or", "xor"}
-
-
-def is_wide(kernel: ir.Kernel) -> bool:
-    """Whether it has longer vectors than the scalar core's, which come from unrolling by four."""
-    return any(x.lanes > 4 for x in kernel.exprs)
-
-
-def obstacle(kernel: ir.Kernel, features: frozenset[str]) -> str | None:
-    """Why HVX cannot run a kernel. A store is seldom why, since it can go lane by lane."""
-    for stmt in ir.statements(kernel.body):
-        stuck = any(isinstance(x, ir.Shuffle | ir.Call) for x in ir.walk(*stmt.exprs))
-        if stuck or not isinstance(stmt, ir.Store):
-            if reason := next(_obstacles(stmt, features), None):
-                return reason
-    return None
-
-
-def _obstacles(stmt: ir.Stmt, features: frozenset[str]) -> Iterator[str]:
-    accesses = [x for x in ir.walk(*stmt.exprs) if isinstance(x, ir.Load)]
-    for x in [*accesses, stmt] if isinstance(stmt, ir.Store) else accesses:
-        stride = (ir.lane_stride(x.index) or (None, None))[1]
-        if stride not in (0, 1) or (x.mask is not None and x.mask.lanes > 1):
-            yield "its vectors would not lie whole in memory"
-    values = [stmt.value] if isinstance(stmt, ir.Store | ir.Let | ir.Assign) else list(stmt.exprs)
-    if any(x.lanes > 1 and x.dtype is DType.BOOL for x in values):
-        yield "HVX cannot keep bools"
-    seen = set()
-    while values:
-        if (x := values.pop()) not in seen:
-            seen.add(x)
-            factors = high_factors(x)
-            values += factors or ([] if isinstance(x, ir.Load) else x.args)
-            if x.lanes > 1 and not factors and (lacking := _lacking(x, features)):
-                yield f"HVX has no {lacking}"
-
-
-def _lacking(x: Expr, features: frozenset[str]) -> str | None:
-    """What one vector operation needs that is not there."""
-    types = {y.dtype for y in (x, *x.args) if y.lanes > 1}
-    match x:
-        case _ if x.dtype not in (*BYTES, DType.INT32, DType.FLOAT32, DType.BOOL):
-            return f"vectors of {x.dtype}"
-        case _ if x.lanes * x.dtype.size > VECTOR_BYTES:
-            return f"vectors of {x.lanes} lanes"
-        case ir.Apply(op=op) if op not in _MOVES and DType.FLOAT32 in types:
-            if "hvx-qfloat" not in features:
-                return "floating point, unless given -mattr=+hvx-qfloat"
-            return None if op in _ARITHMETIC | _LOGIC else f"{op} of floats"
-        case ir.Apply(op="cast" | "bitcast", args=[arg]):
-            return f"{x.dtype} from {arg.dtype}" if DType.BOOL in types or arg.lanes == 1 else None
-        case ir.Apply(op=op) if op in _MOVES | _ARITHMETIC | _LOGIC:
-            if len({_whole(dtype) for dtype in types}) > 1:
-                return f"{op} between {' and '.join(sorted(types))}"
-        case ir.Apply(op=op):
-            return op
-        case _ if x.dtype is DType.BOOL:
-            return "bools but those that it compares"
-        case ir.Shuffle(args=[arg], picks=picks):
-            if arg.lanes > 1 and picks != tuple(range(picks[0], picks[0] + x.lanes)):
-                return "such shuffle"
-        case ir.Shuffle():
-            return "such shuffle"
-    return None
-
-
-def _whole(dtype: DType) -> int:
-    """The lanes of a register. A predicate is taken to be of words."""
-    return VECTOR_BYTES if dtype in BYTES else VECTOR_BYTES // 4
 
 
 def _fits(x: Expr, dtype: DType) -> bool:
@@ -117,7 +45,7 @@ class HvxEmitter(ScalarEmitter):
         return super().function()
 
     def type(self, dtype: DType, lanes: int = 1) -> str:
-        return super().type(dtype, _whole(dtype) if lanes > 1 else 1)
+        return super().type(dtype, whole_lanes(dtype) if lanes > 1 else 1)
 
     def compute(self, x: Expr) -> str:
         match x:
@@ -151,9 +79,9 @@ class HvxEmitter(ScalarEmitter):
             return  # it would fill the first-level cache, which HVX bypasses
         if not isinstance(stmt, ir.Store) or stmt.index.lanes == 1:
             super().statement(stmt)
-        elif any(_obstacles(stmt, self.toolchain.features)):
+        elif any(obstacles_in(stmt, self.toolchain.features)):
             self._write_lanes(stmt)
-        elif stmt.mask is not None or stmt.value.lanes == _whole(stmt.buffer.dtype):
+        elif stmt.mask is not None or stmt.value.lanes == whole_lanes(stmt.buffer.dtype):
             super().statement(stmt)
         else:
             self.line(f"call void @hvx.store({self._words(stmt.value)}, {self._place(stmt)})")
@@ -172,10 +100,9 @@ class HvxEmitter(ScalarEmitter):
             return spill[lane]
 
         mask = None if stmt.mask is None else ir.rewrite(stmt.mask, one)
-        store = ir.Store(
-            stmt.buffer, ir.rewrite(stmt.index, one), ir.rewrite(stmt.value, one), mask
-        )
-        super().statement(ir.For(lane, *ir.as_index((0, stmt.index.lanes)), body=[store]))
+        index, value = ir.rewrite(stmt.index, one), ir.rewrite(stmt.value, one)
+        store = ir.Store(stmt.buffer, index, value, mask)
+        super().statement(ir.For(lane, ir.as_expr(0), ir.as_expr(stmt.index.lanes), body=[store]))
 
     def _read(self, x: ir.Load) -> str:
         size = x.lanes * x.dtype.size
@@ -192,7 +119,7 @@ class HvxEmitter(ScalarEmitter):
 
     def _shuffled(self, x: ir.Shuffle, arg: Expr) -> str:
         """A broadcast or a rotation."""
-        kind, source, lanes = self.type(x.dtype, x.lanes), self.value(arg), _whole(x.dtype)
+        kind, source, lanes = self.type(x.dtype, x.lanes), self.value(arg), whole_lanes(x.dtype)
         picks = [(x.picks[0] + n) % lanes if arg.lanes > 1 else 0 for n in range(lanes)]
         if arg.lanes == 1:
             source = self.instruction(f"insertelement {kind} poison, {self.typed(arg)}, i32 0")

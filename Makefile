@@ -3,6 +3,8 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 BIN := .venv/bin
 TORCH := torch==2.13.0 transformers
+# The tests start hundreds of Pythons, each of which would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-torch test-tensorflow lint bench wheels setup
 

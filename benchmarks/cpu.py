@@ -51,13 +51,8 @@ def compare(spec, args):
     inputs = model.inputs(args.batch or model.batch)
     shapes = {name: array.shape for name, array in inputs.items()}
     target = f"{args.target} -num-cores={threads}"
-    module = cc.compile(
-        model.path, target, shapes=shapes, precision=precision or None, records=args.records
-    )
-    contenders = {
-        "ours": lambda: module.run(inputs)[0],
-        "ort": onnx_runtime(model.path, inputs, threads),
-    }
+    module = cc.compile(model.path, target, shapes=shapes, precision=precision or None, records=args.records)
+    contenders = {"ours": lambda: module.run(inputs)[0], "ort": onnx_runtime(model.path, inputs, threads)}
     error = relative_error(contenders["ours"](), contenders["ort"]())
     if not error < (5e-2 if precision or "int8" in name else 1e-4):
         sys.exit(f"{spec} is wrong: its relative error is {error:.1e}")
@@ -74,18 +69,14 @@ def compare(spec, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=STANDARD)
-    parser.add_argument(
-        "--unseen", action="store_true", help="the models that no heuristic was fitted to"
-    )
+    parser.add_argument("--unseen", action="store_true", help="the models that no heuristic was fitted to")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--batch", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--target", default="llvm")
     parser.add_argument("--records")
     args = parser.parse_args()
-    print(
-        "| Model | Ours, ms | ONNX Runtime | OpenVINO | Ratio | Error |\n|---|---|---|---|---|---|"
-    )
+    print("| Model | Ours, ms | ONNX Runtime | OpenVINO | Ratio | Error |\n|---|---|---|---|---|---|")
     for spec in UNSEEN if args.unseen else args.models:
         compare(spec, args)
 

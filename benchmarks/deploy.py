@@ -38,20 +38,14 @@ def exported_against_module(model, folder):
     address, size = ctypes.c_void_p(weights.ctypes.data), ctypes.c_size_t(data.size)
     assert not library.net_open(ctypes.byref(handle), address, size, module.target.machine.cores)
     arguments, outputs = module.arguments(inputs), [np.empty_like(y) for y in expected]
-    pointers = [
-        (ctypes.c_void_p * len(xs))(*(x.ctypes.data for x in xs)) for xs in (arguments, outputs)
-    ]
+    pointers = [(ctypes.c_void_p * len(xs))(*(x.ctypes.data for x in xs)) for xs in (arguments, outputs)]
     assert not library.net_run(handle, *pointers)
     assert max(map(relative_error, outputs, expected)) < 1e-6
 
-    times = race(
-        {"module": lambda: module.run(inputs), "export": lambda: library.net_run(handle, *pointers)}
-    )
+    times = race({"module": lambda: module.run(inputs), "export": lambda: library.net_run(handle, *pointers)})
     library.net_close(handle)
     print(f"| Module.run | {times['module'] * 1e3:.2f} ms | |")
-    print(
-        f"| exported | {times['export'] * 1e3:.2f} ms | {times['export'] / times['module']:.3f}x |"
-    )
+    print(f"| exported | {times['export'] * 1e3:.2f} ms | {times['export'] / times['module']:.3f}x |")
 
 
 def remote_against_local(urls):
@@ -63,9 +57,7 @@ def remote_against_local(urls):
     times = race({url: lambda module=module: module.run(inputs) for url, module in modules.items()})
     for url, seconds in times.items():
         name = url.partition("?")[0] if url else "in process"
-        print(
-            f"| 16 additions, {name} | {seconds * 1e6:.1f} us | +{(seconds - times[None]) * 1e6:.1f} us |"
-        )
+        print(f"| 16 additions, {name} | {seconds * 1e6:.1f} us | +{(seconds - times[None]) * 1e6:.1f} us |")
 
 
 def main():

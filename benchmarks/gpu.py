@@ -205,13 +205,9 @@ def main():
     options = parser.parse_args()
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
-    print(
-        "Milliseconds. resident: inputs and outputs on the GPU; numpy: on the host; device: by the"
-    )
+    print("Milliseconds. resident: inputs and outputs on the GPU; numpy: on the host; device: by the")
     print("GPU's own clock. The ratio is the faster PyTorch over resident, or else over device.")
-    print(
-        f"model        batch precision {' '.join(f'{key:>13}' for key in COLUMNS)}  ratio    error"
-    )
+    print(f"model        batch precision {' '.join(f'{key:>13}' for key in COLUMNS)}  ratio    error")
     context = multiprocessing.get_context("fork")
     cases = list(itertools.product(options.models, options.batches, options.precisions))
     for start in range(0, len(cases), options.jobs):
@@ -223,9 +219,7 @@ def main():
         rows = [shared[2].get() for _ in group]
         for worker in workers:
             worker.join()
-        for row in sorted(
-            rows, key=lambda x: cases.index((x["model"], x["batch"], x["precision"]))
-        ):
+        for row in sorted(rows, key=lambda x: cases.index((x["model"], x["batch"], x["precision"]))):
             print(report(row), flush=True)
             if options.json:
                 with options.json.open("a") as file:

@@ -16,9 +16,7 @@ FOLDER = Path(platformdirs.user_cache_dir("core-compiler-benchmarks"))
 
 
 def image(size=224, width=None):
-    return lambda batch, rng: {
-        "x": rng.standard_normal((batch, 3, size, width or size), np.float32)
-    }
+    return lambda batch, rng: {"x": rng.standard_normal((batch, 3, size, width or size), np.float32)}
 
 
 def tokens(length=128, names=("input_ids", "attention_mask", "token_type_ids")):
@@ -129,9 +127,7 @@ def ssd300(_, torch):
         return [layer for a, b in pairs for layer in (nn.Conv2d(a, b, **options), nn.ReLU())]
 
     def extra(channels, middle, **options):
-        return convs(channels, middle, kernel_size=1, padding=0) + convs(
-            middle, 2 * middle, **options
-        )
+        return convs(channels, middle, kernel_size=1, padding=0) + convs(middle, 2 * middle, **options)
 
     half = nn.MaxPool2d(2, ceil_mode=True)
     early = [*convs(3, 64, 64), half, *convs(64, 128, 128), half]
@@ -164,10 +160,7 @@ def ssd300(_, torch):
                 source = x if number else 20 * nn.functional.normalize(x)
                 heads = ((self.boxes[number], 4), (self.scores[number], 21))
                 found.append(
-                    [
-                        head(source).permute(0, 2, 3, 1).reshape(x.shape[0], -1, n)
-                        for head, n in heads
-                    ]
+                    [head(source).permute(0, 2, 3, 1).reshape(x.shape[0], -1, n) for head, n in heads]
                 )
             return (torch.cat([torch.cat(parts, 1) for parts in zip(*found, strict=True)], 2),)
 
@@ -215,9 +208,7 @@ MODELS = {
     model.name: model
     for model in [
         Model("resnet50", pretrained("microsoft/resnet-50"), image()),
-        Model(
-            "resnet18", seeded("ResNetForImageClassification", num_labels=1000, **BASIC), image()
-        ),
+        Model("resnet18", seeded("ResNetForImageClassification", num_labels=1000, **BASIC), image()),
         Model(
             "mobilenetv2",
             seeded("MobileNetV2ForImageClassification", num_labels=1000, tf_padding=False),

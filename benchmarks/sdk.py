@@ -78,9 +78,7 @@ def tutorial(folder, sdk, options):
         return json.loads(sdk("bench", "layer.onnx", "-t", target, "--json", *options))["median"]
 
     times = {}
-    for label, source in zip(
-        ("As generated", "Vectorised", "Tiled and packed"), sources, strict=True
-    ):
+    for label, source in zip(("As generated", "Vectorised", "Tiled and packed"), sources, strict=True):
         schedule.write_text(source)
         times[label] = median("mytarget")
     return times | {"The `llvm` target": median("llvm")}

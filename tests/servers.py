@@ -16,9 +16,7 @@ from core_sdk import tools
 from core_sdk.export import Compiler
 
 SUITE = platform.freedesktop_os_release().get("VERSION_CODENAME", "bookworm")
-SSHD = tools.Bundle(
-    f"sshd-{SUITE}", "an ssh server", SUITE, ("openssh-server", "libwrap0", "libnss-wrapper")
-)
+SSHD = tools.Bundle(f"sshd-{SUITE}", "an ssh server", SUITE, ("openssh-server", "libwrap0", "libnss-wrapper"))
 SSH = tools.Bundle(f"ssh-{SUITE}", "an ssh client", SUITE, ("openssh-client",))
 ADB = tools.Bundle("adb", "adb and its daemon", "trixie", ("adb", "adbd"), sysroot=True)
 
@@ -83,9 +81,7 @@ def ssh_server(folder):
         settings = [f"ListenAddress 127.0.0.1:{port}", f"HostKey {folder}/host", "PidFile none"]
         settings += [f"AuthorizedKeysFile {folder}/user.pub", "StrictModes no", "UsePAM no"]
         settings += ["PasswordAuthentication no", "DisableForwarding yes"]
-        settings += [
-            f"Sshd{x.name[5:].title()}Path {x}" for x in root.glob("usr/lib/openssh/sshd-*")
-        ]
+        settings += [f"Sshd{x.name[5:].title()}Path {x}" for x in root.glob("usr/lib/openssh/sshd-*")]
         (folder / "sshd_config").write_text("\n".join(settings))
         command = [root / "usr/sbin/sshd", "-De", "-f", folder / "sshd_config"]
         # The server gets its own list of users. As root, it needs one to drop to, and an empty folder.

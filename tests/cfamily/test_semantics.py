@@ -39,9 +39,7 @@ def run_opencl(dialect, kernel, arrays, _folder):
     program = programs.build(device, print_kernels([kernel], dialect))
     raw = [array.reshape(-1).view(np.uint8) for array in arrays]
     buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=x) for x in raw]
-    cl.Kernel(program, "k0")(
-        queue, (kernel.tasks,), (1,), *(x for b in buffers for x in (b, np.uint64(0)))
-    )
+    cl.Kernel(program, "k0")(queue, (kernel.tasks,), (1,), *(x for b in buffers for x in (b, np.uint64(0))))
     for array, buffer in zip(raw, buffers, strict=True):
         cl.enqueue_copy(queue, array, buffer)
 
@@ -78,9 +76,7 @@ def edges(dtype):
         with np.errstate(over="ignore"):
             return np.array(values).astype(dtype.numpy)
     lo, hi = dtype.limits
-    return np.array(
-        [min(max(x, lo), hi) for x in (0, 1, -1, 3, -7, 100, hi, lo, hi - 1)], dtype.numpy
-    )
+    return np.array([min(max(x, lo), hi) for x in (0, 1, -1, 3, -7, 100, hi, lo, hi - 1)], dtype.numpy)
 
 
 def tabulate(check, dtypes, formulas, lanes=5, rtol=0):
@@ -102,15 +98,7 @@ def tabulate(check, dtypes, formulas, lanes=5, rtol=0):
 
 
 def comparisons(a, b):
-    return [
-        a < b,
-        a <= b,
-        a.eq(b),
-        a.ne(b),
-        ir.minimum(a, b),
-        ir.maximum(a, b),
-        ir.where(a < b, b, a),
-    ]
+    return [a < b, a <= b, a.eq(b), a.ne(b), ir.minimum(a, b), ir.maximum(a, b), ir.where(a < b, b, a)]
 
 
 INTEGERS = [dtype for dtype in DType if dtype.is_integer and dtype is not DType.INDEX]
@@ -143,11 +131,7 @@ def test_floats_keep_nan_and_are_not_contracted(check):
 
 def test_math_functions(check):
     def formulas(a, b):
-        return [
-            ir.binary("pow", a, b),
-            ir.fma(a, b, a),
-            *(ir.unary(f, a) for f in ir.MATH_FUNCTIONS),
-        ]
+        return [ir.binary("pow", a, b), ir.fma(a, b, a), *(ir.unary(f, a) for f in ir.MATH_FUNCTIONS)]
 
     tabulate(check, [DType.FLOAT32, DType.FLOAT64], formulas, lanes=3, rtol=2e-6)
 
@@ -169,10 +153,7 @@ def test_every_half_and_every_tie_between_two_converts_exactly(check, half):
         wide = halves.astype(np.float32)
         ties = wide / 2 + np.roll(wide, 1) / 2
         floats = np.stack([wide, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
-    x, y = (
-        ir.Buffer("x", halves.shape, half, "input"),
-        ir.Buffer("y", floats.shape, "float32", "input"),
-    )
+    x, y = (ir.Buffer("x", halves.shape, half, "input"), ir.Buffer("y", floats.shape, "float32", "input"))
     widened = ir.Buffer("widened", x.shape, "float32", "global")
     narrowed = ir.Buffer("narrowed", y.shape, half, "global")
     k = ir.Builder()
@@ -226,12 +207,7 @@ def test_intrinsics_expand_their_templates(check):
         declare=dict.fromkeys(languages, "static int twice(int x) { return 2 * x; }"),
     )  # fmt: skip
     peek = ir.Intrinsic(
-        "peek",
-        "any",
-        ("int32*",),
-        "int32",
-        dict.fromkeys(languages, "$out = $0[1]"),
-        lambda p: p[1],
+        "peek", "any", ("int32*",), "int32", dict.fromkeys(languages, "$out = $0[1]"), lambda p: p[1]
     )
     x, out = ir.Buffer("x", [5], "int32", "input"), ir.Buffer("out", [4], "int32", "global")
     k = ir.Builder()

@@ -49,10 +49,7 @@ def test_ranking_is_by_key_then_priority_then_name_in_any_order_of_installation(
 
 def test_refusals_and_unreachable_keys_are_kept():
     found = fates(
-        offering(
-            strategy("add.picky", "mine", check=lambda _: "too small"),
-            strategy("add.lost", "other"),
-        )
+        offering(strategy("add.picky", "mine", check=lambda _: "too small"), strategy("add.lost", "other"))
     )
     assert found["add.picky"] == "refused: too small"
     assert found["add.lost"] == "unreachable: the target has no key other"
@@ -97,8 +94,7 @@ def grid(k, w):
 )
 def test_an_illegal_schedule_gives_way_and_is_told_why(build, problem):
     assert re.search(
-        f"illegal: .*{problem}",
-        fates(offering(strategy("add.bad", "mine", build=build)))["add.bad"],
+        f"illegal: .*{problem}", fates(offering(strategy("add.bad", "mine", build=build)))["add.bad"]
     )
 
 
@@ -136,9 +132,7 @@ def test_a_broken_plugin_harms_no_other():
     future.CORE_API = (99, 99)
     with pytest.warns(UserWarning, match="disabled"):
         assert "add.never" not in fates(misspelt, raising, future)
-    problems = [
-        plugin.problem for plugin in cc.Registry(misspelt, future, discover=False).plugins.values()
-    ]
+    problems = [plugin.problem for plugin in cc.Registry(misspelt, future, discover=False).plugins.values()]
     assert "Did you mean 'targets'" in problems[0]
     assert "upgrade core-compiler" in problems[1]
 

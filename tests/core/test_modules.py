@@ -46,13 +46,7 @@ def test_wrong_inputs_are_named(module, inputs, message):
 
 def test_arrays_of_any_layout_work_and_results_are_never_reused(module):
     unaligned = np.frombuffer(b"\0" + X.tobytes(), np.float32, offset=1).reshape(X.shape)
-    forms = [
-        np.asfortranarray(X),
-        np.repeat(X, 2, 1)[:, ::2],
-        unaligned,
-        X.astype(">f4"),
-        X.tolist(),
-    ]
+    forms = [np.asfortranarray(X), np.repeat(X, 2, 1)[:, ::2], unaligned, X.astype(">f4"), X.tolist()]
     results = [module.run({"image": form})[0] for form in forms]
     module.run({"image": X * 0})
     for result in results:
@@ -72,9 +66,7 @@ def test_a_damaged_file_is_an_error_or_harmless(module, tmp_path):
     whole, refused = path.read_bytes(), 0
     for _ in range(5000):
         at, data = rng.integers(len(whole)), bytearray(whole)
-        data[at : at + rng.choice([1, 1, 1, 9, len(whole)])] = rng.bytes(
-            rng.choice([1, 1, 1, 0, 4])
-        )
+        data[at : at + rng.choice([1, 1, 1, 9, len(whole)])] = rng.bytes(rng.choice([1, 1, 1, 0, 4]))
         path.write_bytes(data)
         try:
             assert is_right(cc.load(path))
@@ -108,9 +100,7 @@ class TestCache:
     def counting(self, tmp_path, monkeypatch):
         monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path / "cache"))
         self.folder, self.builds, build = tmp_path / "cache/modules", [], cc.Lowering.build
-        monkeypatch.setattr(
-            cc.Lowering, "build", lambda *a, **k: self.builds.append(1) or build(*a, **k)
-        )
+        monkeypatch.setattr(cc.Lowering, "build", lambda *a, **k: self.builds.append(1) or build(*a, **k))
         self.model = samples.encoder()
 
     def result(self, target="llvm", **options):

@@ -45,9 +45,7 @@ def test_outputs_that_are_inputs_constants_repeats_or_empty():
     x = graph.input("x", (3,))
     doubled = x * 2
     nothing = ops.strided_slice(x, starts=[0], steps=[1], shape=[0])
-    for name, value in zip(
-        "abcde", [x, cc.constant([1, 2]), doubled, doubled, nothing], strict=True
-    ):
+    for name, value in zip("abcde", [x, cc.constant([1, 2]), doubled, doubled, nothing], strict=True):
         graph.output(name, value)
     results = cc.compile(graph, "llvm").run({"x": [1, 2, 3]})
     assert [y.tolist() for y in results] == [[1, 2, 3], [1, 2], [2, 4, 6], [2, 4, 6], []]

@@ -22,12 +22,7 @@ PI = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a72", "num
 )
 def test_every_spelling_gives_the_same_target(spec):
     target = cc.Target.parse(spec)
-    assert (
-        target
-        == cc.Target.parse(PI)
-        == cc.Target.parse(str(target))
-        == cc.Target.parse(target.to_dict())
-    )
+    assert target == cc.Target.parse(PI) == cc.Target.parse(str(target)) == cc.Target.parse(target.to_dict())
     assert target.options.num_cores == 4
 
 

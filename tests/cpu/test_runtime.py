@@ -35,9 +35,7 @@ def is_right(module, seed=0):
 
 
 def status(field):
-    line = next(
-        x for x in Path("/proc/self/status").read_text().splitlines() if x.startswith(field)
-    )
+    line = next(x for x in Path("/proc/self/status").read_text().splitlines() if x.startswith(field))
     return int(line.split()[1])
 
 

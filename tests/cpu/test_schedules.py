@@ -36,9 +36,7 @@ def run(name, seed, graph, result, tolerance=2e-5):
     rng = np.random.default_rng(seed)
     bias = random_array(rng, result.shape[-1:], result.dtype)
     graph.output("y", ops.relu(result + bias) + graph.input("residual", result.shape, result.dtype))
-    module = check_against_definition(
-        graph, TARGETS[seed % 3], tolerance, choose=sampled(name, rng)
-    )
+    module = check_against_definition(graph, TARGETS[seed % 3], tolerance, choose=sampled(name, rng))
     assert name in [group.implementation for group in module.program.report.groups]
 
 
@@ -55,18 +53,14 @@ def test_matmul(seed):
     a = graph.input("a", (*pick((), (3,), (2, 1)), depth, m), left)
     a = ops.transpose(a, axes=(*range(a.rank - 2), a.rank - 1, a.rank - 2))
     shape = (*pick((), (3,)), depth, n)
-    b = pick(
-        lambda: graph.input("b", shape, right), lambda: cc.constant(random_array(rng, shape, right))
-    )()
+    b = pick(lambda: graph.input("b", shape, right), lambda: cc.constant(random_array(rng, shape, right)))()
     run("matmul.cpu", seed, graph, a @ b)
 
 
 def random_window(pick, rank):
     size = tuple(pick(1, 2, 3, 5) for _ in range(rank))
     pads = tuple((pick(0, 1, 2), pick(0, 1, 3)) for _ in size)
-    return ops.Window(
-        size, tuple(pick(1, 2) for _ in size), pads, tuple(pick(1, 1, 2) for _ in size)
-    )
+    return ops.Window(size, tuple(pick(1, 2) for _ in size), pads, tuple(pick(1, 1, 2) for _ in size))
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -77,9 +71,7 @@ def test_convolution(seed):
     x = graph.input("x", (pick(1, 2), channels * groups, *(pick(9, 12) for _ in range(rank))), left)
     weights = random_array(rng, (*window.size, channels, groups * pick(2, 16, 35)), right)
     x = ops.transpose(x, axes=(0, *range(2, rank + 2), 1))
-    run(
-        "conv.cpu", seed, graph, ops.conv(x, weights, window=window, groups=groups, fill=pick(0, 3))
-    )
+    run("conv.cpu", seed, graph, ops.conv(x, weights, window=window, groups=groups, fill=pick(0, 3)))
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -101,12 +93,7 @@ def test_depthwise(seed):
     window, fill = random_window(pick, 2), pick(0, 5) * ("int" in left)
     x = graph.input("x", (pick(1, 2), 9, pick(9, 41), channels), left)
     weights = random_array(rng, (*window.size, 1, channels), right)
-    run(
-        "conv.cpu.depthwise",
-        seed,
-        graph,
-        ops.conv(x, weights, window=window, groups=channels, fill=fill),
-    )
+    run("conv.cpu.depthwise", seed, graph, ops.conv(x, weights, window=window, groups=channels, fill=fill))
 
 
 @pytest.mark.parametrize("seed", range(9))
@@ -139,13 +126,9 @@ def test_bottleneck(seed):
     x = ops.conv(x, random_array(rng, (*window.size, channels, wide)), window=window)
     x = x + random_array(rng, (wide,))
     window = random_window(pick, 2)
-    x = ops.conv(
-        x * ops.sigmoid(x), random_array(rng, (*window.size, 1, wide)), window=window, groups=wide
-    )
+    x = ops.conv(x * ops.sigmoid(x), random_array(rng, (*window.size, 1, wide)), window=window, groups=wide)
     if pick(True, True, False):
-        x = ops.conv(
-            ops.relu(x), random_array(rng, (1, 1, wide, pick(16, 24))), window=ops.Window.square(1)
-        )
+        x = ops.conv(ops.relu(x), random_array(rng, (1, 1, wide, pick(16, 24))), window=ops.Window.square(1))
     graph.output("y", x + graph.input("residual", x.shape))
     target = f"llvm -mcpu={pick('haswell', 'x86-64')} -num-cores=2"
     module = check_against_definition(graph, target, choose=sampled("bottleneck.cpu", rng))

@@ -18,9 +18,7 @@ def apply(op, x, target, **attrs):
 def every_sort_of_float():
     bits = np.random.default_rng(0).integers(0, 1 << 32, 100_000, np.uint32)
     special = [0.0, -0.0, np.inf, -np.inf, np.nan, 88.72, 88.73, 65519.9, 65520, 2.0**-25]
-    return np.concatenate(
-        [bits.view(np.float32), np.linspace(-90, 90, 100_001), special], dtype="f4"
-    )
+    return np.concatenate([bits.view(np.float32), np.linspace(-90, 90, 100_001), special], dtype="f4")
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -40,9 +38,7 @@ def test_approximations_are_close_everywhere(op, true, target):
 @pytest.mark.parametrize("half", [cc.DType.FLOAT16, cc.DType.BFLOAT16])
 def test_half_types_convert_as_numpy_does(half, target):
     halves = np.arange(1 << 16, dtype=np.uint16).view(half.numpy)
-    np.testing.assert_array_equal(
-        apply(ops.cast, halves, target, dtype="float32"), halves.astype("f4")
-    )
+    np.testing.assert_array_equal(apply(ops.cast, halves, target, dtype="float32"), halves.astype("f4"))
     x = every_sort_of_float()
     rounded = apply(ops.cast, x, target, dtype=half).astype("f4")
     # The instruction that rounds to bfloat16 takes subnormal numbers for zero.

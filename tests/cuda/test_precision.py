@@ -27,10 +27,7 @@ def test_a_model_stays_close_and_gains_at_most_one_kernel(name, target, precisio
     model = MODELS[name]()
     exact, narrow = optimized(model, target, None), optimized(model, target, precision)
     inputs = random_inputs(exact)
-    (result,), (expected,) = (
-        narrow.evaluate(inputs),
-        verify.expected_outputs(model, inputs, "onnxruntime"),
-    )
+    (result,), (expected,) = (narrow.evaluate(inputs), verify.expected_outputs(model, inputs, "onnxruntime"))
     assert result.dtype == np.float32
     assert 1e-6 < relative_error(result, expected) < tolerance
     assert len(cc.fuse(narrow)) <= len(cc.fuse(exact)) + 1
@@ -54,9 +51,7 @@ def test_values_beyond_the_range_of_half_reach_sensitive_ops_and_outputs():
     x = graph.input("x", (4, 8))
     big = x @ cc.constant(np.eye(8, dtype=np.float32)) * 1024 * 1024
     graph.output("big", big)
-    graph.output(
-        "normal", ops.normalize(x @ ops.transpose(x, axes=(1, 0)) * 1e6, axes=[1], epsilon=0.0)
-    )
+    graph.output("normal", ops.normalize(x @ ops.transpose(x, axes=(1, 0)) * 1e6, axes=[1], epsilon=0.0))
     graph.output("same", x)
     inputs = random_inputs(graph)
     results = optimized(graph, GRID, "fp16").evaluate(inputs)

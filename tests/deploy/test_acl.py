@@ -31,9 +31,7 @@ def agrees_with_onnx_runtime(model, target, tolerance=1e-4, **options):
         (expected,) = verify.expected_outputs(model, inputs, "onnxruntime")
         assert relative_error(module.run(inputs)[0], expected) < tolerance
     used = implementations(module)
-    assert used["conv.acl"] + used["conv.acl.depthwise"] == sum(
-        x.op_type == "Conv" for x in model.graph.node
-    )
+    assert used["conv.acl"] + used["conv.acl.depthwise"] == sum(x.op_type == "Conv" for x in model.graph.node)
     return module
 
 
@@ -63,9 +61,7 @@ def test_the_old_library_conforms():
 
 @versions
 def test_a_channels_first_resnet(version):
-    module = agrees_with_onnx_runtime(
-        samples.resnet18(32, width=8, classes=10), f"acl -version={version}"
-    )
+    module = agrees_with_onnx_runtime(samples.resnet18(32, width=8, classes=10), f"acl -version={version}")
     assert module.device.emulated
     assert f"Arm Compute Library {version}" in module.device.description
     groups = module.program.report.groups
@@ -88,36 +84,26 @@ def test_full_size_models(model, board):
 
 
 def draw_window(rng, dilated=True):
-    size = tuple(
-        rng.choice([1, 2, 3, 3, 3, 5], 2) if rng.random() < 0.4 else [rng.choice([1, 3, 3, 5])] * 2
-    )
+    size = tuple(rng.choice([1, 2, 3, 3, 3, 5], 2) if rng.random() < 0.4 else [rng.choice([1, 3, 3, 5])] * 2)
     strides = tuple(rng.integers(1, 4, 2)) if rng.random() < 0.3 else (rng.integers(1, 3),) * 2
     dilations = tuple(rng.integers(1, 3, 2)) if dilated and rng.random() < 0.2 else (1, 1)
     pads = [(n // 2,) * 2 if rng.random() < 0.6 else rng.integers(0, n, 2) for n in size]
     plain = lambda numbers: tuple(map(int, numbers))  # noqa: E731
     window = ops.Window(plain(size), plain(strides), tuple(map(plain, pads)), plain(dilations))
     channels = rng.choice([1, 3, 8, 16, 19, 32])
-    return window, plain(
-        [rng.integers(1, 3), *(n + rng.integers(0, 7) for n in window.spans), channels]
-    )
+    return window, plain([rng.integers(1, 3), *(n + rng.integers(0, 7) for n in window.spans), channels])
 
 
 def draw_layer(rng, graph, name):
     kind = rng.choice(["conv", "conv", "depthwise", "dense", "max", "average"])
     window, shape = draw_window(rng, kind in ("conv", "depthwise"))
-    x, channels, filters = (
-        graph.input(name, shape),
-        shape[-1],
-        int(rng.choice([1, 5, 4, 12, 16, 24])),
-    )
+    x, channels, filters = (graph.input(name, shape), shape[-1], int(rng.choice([1, 5, 4, 12, 16, 24])))
     if kind == "max":
         return ops.pool(x, window=window, kind="max")
     if kind == "average":
         ones = cc.constant(np.ones((1, *shape[1:3], 1), np.float32))
         counts = (
-            ops.pool(ones, window=window, kind="sum")
-            if rng.random() < 0.5
-            else float(np.prod(window.size))
+            ops.pool(ones, window=window, kind="sum") if rng.random() < 0.5 else float(np.prod(window.size))
         )
         return ops.pool(x, window=window, kind="sum") / counts
     groups = channels if kind == "depthwise" else 1
@@ -133,9 +119,7 @@ def draw_layer(rng, graph, name):
 
 
 @versions
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))])
 def test_random_layers_mean_what_they_are_defined_to(version, seed):
     graph, rng = cc.Graph(), np.random.default_rng(seed)
     for n in range(100):
@@ -169,9 +153,7 @@ def quantised_layer(rng, name):
     filters = channels * int(rng.choice([1, 1, 2])) if groups > 1 else int(rng.choice([5, 16, 24]))
     sizes = (channels, filters) if kind == "dense" else (filters, channels // groups, *window.size)
     skewed = dtype is np.uint8 and not by_channel and rng.random() < 0.5
-    weights = (
-        rng.integers(0, 256, sizes, np.uint8) if skewed else rng.integers(-63, 64, sizes, np.int8)
-    )
+    weights = rng.integers(0, 256, sizes, np.uint8) if skewed else rng.integers(-63, 64, sizes, np.int8)
     scales = rng.uniform(0.5, 1, filters if by_channel else ()).astype(np.float32)
     zeros = rng.integers(limits.min + 60, limits.max - 60, 2, dtype)
     constants = {
@@ -189,40 +171,25 @@ def quantised_layer(rng, name):
         op, attrs = "QLinearConv", attrs | {"group": groups, "dilations": window.dilations}
         constants["bias"] = rng.integers(-3000, 3000, filters, np.int32)
     constants = {name + key: array for key, array in constants.items()}
-    return (
-        [helper.make_node(op, [name, *constants], [f"{name}y"], **attrs)],
-        constants,
-        dtype,
-        shape,
-    )
+    return ([helper.make_node(op, [name, *constants], [f"{name}y"], **attrs)], constants, dtype, shape)
 
 
 @versions
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))])
 def test_random_8_bit_layers_are_within_a_step_of_onnx_runtime(version, seed):
     rng, graph = np.random.default_rng(seed), helper.make_graph([], "layers", [], [])
     for name in (f"x{n}_" for n in range(60)):
         nodes, constants, dtype, shape = quantised_layer(rng, name)
         element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         graph.node.extend(nodes)
-        graph.initializer.extend(
-            numpy_helper.from_array(np.asarray(x), key) for key, x in constants.items()
-        )
+        graph.initializer.extend(numpy_helper.from_array(np.asarray(x), key) for key, x in constants.items())
         graph.input.append(helper.make_tensor_value_info(name, element, shape))
         graph.output.append(helper.make_tensor_value_info(f"{name}y", element, [None] * len(shape)))
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
     module = cc.compile(model, f"acl -version={version}")
     for inputs in (samples.seeded_inputs(module.inputs, n) for n in range(2)):
-        results = zip(
-            module.run(inputs), verify.expected_outputs(model, inputs, "onnxruntime"), strict=True
-        )
-        wrong = [
-            n
-            for n, (found, right) in enumerate(results)
-            if np.abs(found - right.astype(int)).max() > 1
-        ]
+        results = zip(module.run(inputs), verify.expected_outputs(model, inputs, "onnxruntime"), strict=True)
+        wrong = [n for n, (found, right) in enumerate(results) if np.abs(found - right.astype(int)).max() > 1]
         assert not wrong
     assert sum(n for name, n in implementations(module).items() if ".acl" in name) >= 50
 
@@ -265,10 +232,7 @@ def test_each_fault_of_a_devices_libraries_has_its_message(board, acl, tmp_path)
             name,
             library.replace(b"=v24.11", b"=v24.09"),
         ),
-        r"wrong version of .*libstdc\+\+\.so\.6, without (GLIBCXX|CXXABI)": (
-            "libstdc++.so.6",
-            older,
-        ),
+        r"wrong version of .*libstdc\+\+\.so\.6, without (GLIBCXX|CXXABI)": ("libstdc++.so.6", older),
     }
     folder = tmp_path / "libraries"
     folder.mkdir()
@@ -298,9 +262,7 @@ def test_a_cpp_exception_is_reported(board):
     graph = cc.Graph()
     graph.output("y", cc.Op("throws", define, cc.Role.OPAQUE)(graph.input("x", (1,), "int32")))
     module = cc.compile(graph, "acl", remote=board())
-    with pytest.raises(
-        cc.DeviceError, match=r"C\+\+ exception .* in kernel k_throws.*std::bad_cast"
-    ):
+    with pytest.raises(cc.DeviceError, match=r"C\+\+ exception .* in kernel k_throws.*std::bad_cast"):
         module.run({"x": [1]})
     assert module.run({"x": [0]})[0] == 0
 
@@ -311,9 +273,7 @@ def test_the_users_own_build(acl, tmp_path):
         cc.compile(small(), target)
     (tmp_path / "build").mkdir()
     for path in (acl["20.08"] / LIBRARIES).glob("libarm_compute*.so*"):
-        (tmp_path / "build" / path.name).write_bytes(
-            path.read_bytes().replace(b"=v20.08", b"=vmine1")
-        )
+        (tmp_path / "build" / path.name).write_bytes(path.read_bytes().replace(b"=v20.08", b"=vmine1"))
     for name in ("arm_compute", "support", "half"):
         (tmp_path / name).symlink_to(acl["20.08"] / "usr/include/aarch64-linux-gnu" / name)
     module = check_against_definition(small(), target)

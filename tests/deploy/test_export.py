@@ -36,9 +36,7 @@ def run_example(command, folder, name, inputs, outputs):
     paths = [folder / f"{n}.bin" for n in range(len(inputs) + outputs)]
     for path, array in zip(paths, inputs, strict=False):
         array.tofile(path)
-    done = subprocess.run(
-        [*command, folder / f"{name}.weights", *paths], capture_output=True, text=True
-    )
+    done = subprocess.run([*command, folder / f"{name}.weights", *paths], capture_output=True, text=True)
     return done, [np.fromfile(path, np.float32) for path in paths[len(inputs) :] if path.exists()]
 
 
@@ -82,9 +80,7 @@ def test_an_android_object_has_the_right_format_and_symbols(tmp_path):
     facts = subprocess.check_output(["readelf", "-hSrW", tmp_path / "net.o"], text=True)
     assert re.search(r"ELF64.*little endian.*REL .*AArch64", facts, re.DOTALL)
     assert ".note.GNU-stack" in facts
-    assert (
-        "R_AARCH64_ABS" not in facts.partition("'.rela.text'")[2].partition("Relocation section")[0]
-    )
+    assert "R_AARCH64_ABS" not in facts.partition("'.rela.text'")[2].partition("Relocation section")[0]
     defined, needed = symbols(tmp_path / "net.o")
     assert defined == {"net_open", "net_run", "net_trace", "net_close"}
     assert all(re.fullmatch(r"calloc|free|mem(set|cpy)|sched_yield|pthread_\w+", x) for x in needed)
@@ -108,9 +104,7 @@ def test_a_model_for_one_core_needs_no_threads(tmp_path):
     export(graph, "llvm -num-cores=1", tmp_path, compiler=STRICT)
     assert symbols(tmp_path / "model.o")[1] <= {"calloc", "free", "memset", "memcpy"}
     inputs = random_inputs(graph) | {"index": np.int32(0)}
-    _, (y, _) = run_example(
-        [tmp_path / "model_example"], tmp_path, "model", list(inputs.values()), 2
-    )
+    _, (y, _) = run_example([tmp_path / "model_example"], tmp_path, "model", list(inputs.values()), 2)
     assert relative_error(y, graph.evaluate(inputs)[0].ravel()) < 1e-5
 
 
@@ -120,10 +114,7 @@ def test_a_failed_check_fails_the_run_and_names_stay_text(tmp_path):
     inputs = random_inputs(graph) | {"index": np.int32(64)}
     done, outputs = run_example(example, tmp_path, "model", list(inputs.values()), 2)
     assert (done.returncode, done.stderr, outputs) == (1, f"no such row in {AWKWARD}\n", [])
-    assert (
-        f"input {AWKWARD}: 24576 bytes"
-        in subprocess.run(example, capture_output=True, text=True).stderr
-    )
+    assert f"input {AWKWARD}: 24576 bytes" in subprocess.run(example, capture_output=True, text=True).stderr
 
 
 TWO_MODELS = b"""
@@ -169,9 +160,7 @@ int main(void) {
 
 def test_two_models_live_in_one_program(tmp_path):
     one, two = lookup(), cc.Graph()
-    two.output(
-        "z", two.input("y", (64, 80)) @ np.random.default_rng(1).random((80, 80), np.float32)
-    )
+    two.output("z", two.input("y", (64, 80)) @ np.random.default_rng(1).random((80, 80), np.float32))
     export(one, "llvm", tmp_path, name="one", link=False)
     assert "was kept" in export(two, "llvm", tmp_path, name="two", link=False).notes[0]
     parts = {x.name: x.read_bytes() for x in tmp_path.glob("*.[ho]")} | {"both.c": TWO_MODELS}
@@ -202,11 +191,7 @@ def test_nothing_is_lost_by_a_bad_export(tmp_path):
         ({"folder": tmp_path / "mine.h"}, cc.FileError, "is not a folder"),
         ({"compiler": "no-such-cc"}, cc.DeviceError, "cannot run no-such-cc"),
         ({"compiler": ""}, cc.InputError, "is not a compiler's command"),
-        (
-            {"compiler": "cc", "target": "llvm -mtriple=arm64-apple-macos"},
-            cc.DeviceError,
-            "could not build",
-        ),
+        ({"compiler": "cc", "target": "llvm -mtriple=arm64-apple-macos"}, cc.DeviceError, "could not build"),
     ]:
         with pytest.raises(error, match=message):
             export(lookup(1), **{"target": "llvm", "folder": tmp_path} | options)

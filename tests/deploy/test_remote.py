@@ -141,22 +141,14 @@ def test_time_is_taken_on_the_device(ssh):
 
 def test_what_the_model_and_the_login_print_is_harmless(ssh, sshd, tmp_path):
     config = tmp_path / "config"
-    config.write_text(
-        f"{sshd.read_text()}PermitLocalCommand yes\nLocalCommand printf 'hello\\nno newline'\n"
-    )
-    chatty = mishap(
-        "call i64 @write(i32 1, ptr @write, i64 8)", "declare i64 @write(i32, ptr, i64)"
-    )
+    config.write_text(f"{sshd.read_text()}PermitLocalCommand yes\nLocalCommand printf 'hello\\nno newline'\n")
+    chatty = mishap("call i64 @write(i32 1, ptr @write, i64 8)", "declare i64 @write(i32, ptr, i64)")
     assert cc.compile(chatty, "llvm", remote=ssh(config=config)).run({"x": [4]})[0] == 8
 
 
 def test_a_crash_names_its_signal_and_kernel(ssh):
-    module = cc.compile(
-        mishap("store volatile i8 0, ptr inttoptr (i64 8 to ptr)"), "llvm", remote=ssh()
-    )
-    fails_and_recovers(
-        module, r"crashed on ssh://board with SIGSEGV, in kernel k_mishap_1 .*'the node'"
-    )
+    module = cc.compile(mishap("store volatile i8 0, ptr inttoptr (i64 8 to ptr)"), "llvm", remote=ssh())
+    fails_and_recovers(module, r"crashed on ssh://board with SIGSEGV, in kernel k_mishap_1 .*'the node'")
 
 
 def test_a_run_that_never_ends_times_out(ssh, tmp_path):
@@ -245,10 +237,7 @@ def test_a_runner_that_cannot_start(tmp_path):
         ("local://?timeout=0", "greater than or equal to 1"),
         ("local://?timeout", "cannot read the remote"),
         ("local:///tmp", r"\?dir=FOLDER"),
-        (
-            "ssh://me:secret@127.0.0.1:0",
-            "^a remote takes no password; give ssh a key, or use its agent$",
-        ),
+        ("ssh://me:secret@127.0.0.1:0", "^a remote takes no password; give ssh a key, or use its agent$"),
     ],
 )
 def test_bad_urls(url, message):

@@ -18,9 +18,7 @@ IMAGES = np.random.default_rng(0).standard_normal((8, 96, 96, 3), np.float32)
 def saved(tmp_path_factory):
     """MobileNetV2 with random weights, and statistics under which its signal does not die away."""
     keras.utils.set_random_seed(0)
-    model = keras.applications.MobileNetV2(
-        IMAGES.shape[1:], weights=None, classifier_activation=None
-    )
+    model = keras.applications.MobileNetV2(IMAGES.shape[1:], weights=None, classifier_activation=None)
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0

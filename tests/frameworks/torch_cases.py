@@ -24,9 +24,7 @@ def fresh():
 @pytest.fixture
 def compiles(monkeypatch):
     modules, compile = [], cc.compile
-    monkeypatch.setattr(
-        cc, "compile", lambda *a, **k: modules.append(compile(*a, **k)) or modules[-1]
-    )
+    monkeypatch.setattr(cc, "compile", lambda *a, **k: modules.append(compile(*a, **k)) or modules[-1])
     return modules
 
 
@@ -105,9 +103,7 @@ def test_unchanged_weights_are_not_read_again(monkeypatch):
 def test_a_change_reaches_every_size_and_each_instance_keeps_its_weights(compiles):
     with torch.inference_mode():
         layers = [nn.Linear(8, 8) for _ in range(2)]
-        apply = torch.compile(
-            lambda layer, x: (layer(x), x.shape[0] * 2), backend="core", dynamic=True
-        )
+        apply = torch.compile(lambda layer, x: (layer(x), x.shape[0] * 2), backend="core", dynamic=True)
         for _ in range(2):
             layers[0].weight.add_(1)
             for layer, rows in [(layer, rows) for rows in (3, 5, 3) for layer in layers]:

@@ -11,12 +11,7 @@ import numpy as np
 import torch
 import transformers as hub
 
-SMALL = {
-    "hidden_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "intermediate_size": 96,
-}
+SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 96}
 WORDS = {"vocab_size": 300}
 RNG = np.random.default_rng(0)
 
@@ -50,10 +45,7 @@ def steps(heads, depth):
 
 
 def seq2seq(inputs):
-    return [
-        x | {"decoder_input_ids": RNG.integers(3, 300, (len(next(iter(x.values()))), 5))}
-        for x in inputs
-    ]
+    return [x | {"decoder_input_ids": RNG.integers(3, 300, (len(next(iter(x.values()))), 5))} for x in inputs]
 
 
 def stack(prefix):
@@ -73,35 +65,22 @@ ARCHITECTURES = {
     ),
     "deberta": (
         "DebertaV2Model",
-        SMALL
-        | WORDS
-        | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
+        SMALL | WORDS | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8},
         texts,
     ),
     "t5": (
         "T5Model",
-        {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "use_cache": False}
-        | WORDS,
+        {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "use_cache": False} | WORDS,
         lambda: seq2seq(texts()),
     ),
     "bart": ("BartModel", BOTH, lambda: seq2seq(texts())),
-    "gpt2": (
-        "GPT2LMHeadModel",
-        {"n_embd": 64, "n_layer": 2, "n_head": 4} | WORDS,
-        lambda: steps(4, 16),
-    ),
+    "gpt2": ("GPT2LMHeadModel", {"n_embd": 64, "n_layer": 2, "n_head": 4} | WORDS, lambda: steps(4, 16)),
     "llama": ("LlamaForCausalLM", LLAMA, lambda: steps(2, 16)),
     "llama-dynamo": ("LlamaForCausalLM", LLAMA, lambda: steps(2, 16)),
     "vit-dynamo": ("ViTModel", SMALL | {"image_size": 64}, images),
     "swin": (
         "SwinModel",
-        {
-            "image_size": 64,
-            "embed_dim": 16,
-            "depths": [2, 2],
-            "num_heads": [2, 4],
-            "window_size": 4,
-        },
+        {"image_size": 64, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4},
         images,
     ),
     "convnext": (
@@ -109,11 +88,7 @@ ARCHITECTURES = {
         {"hidden_sizes": [16, 24, 32, 48], "depths": [1] * 4, "layer_scale_init_value": 1.0},
         images,
     ),
-    "segformer": (
-        "SegformerForSemanticSegmentation",
-        {"depths": [1] * 4, "decoder_hidden_size": 32},
-        images,
-    ),
+    "segformer": ("SegformerForSemanticSegmentation", {"depths": [1] * 4, "decoder_hidden_size": 32}, images),
     "mobilevit": ("MobileViTModel", {"image_size": 64, "initializer_range": 0.1}, images),
     "whisper-dynamo": (
         "WhisperModel",
@@ -153,9 +128,7 @@ def export(folder, name):
     kind, inputs = getattr(hub, architecture), make_inputs()
     first = inputs[0]
     free = {
-        key: [
-            a for a in range(x.ndim) if any(other[key].shape[a] != x.shape[a] for other in inputs)
-        ]
+        key: [a for a in range(x.ndim) if any(other[key].shape[a] != x.shape[a] for other in inputs)]
         for key, x in first.items()
     }
     if dynamo := name.endswith("dynamo"):

@@ -23,9 +23,7 @@ def model_of(text, inputs, outputs="y", opset=21, free=None, functions="", **con
     for name, x in constants.items():
         array = np.asarray(x)
         plain = array.dtype == np.float64 and not isinstance(x, np.ndarray | np.generic)
-        model.graph.initializer.append(
-            numpy_helper.from_array(array.astype("f") if plain else array, name)
-        )
+        model.graph.initializer.append(numpy_helper.from_array(array.astype("f") if plain else array, name))
     return model
 
 

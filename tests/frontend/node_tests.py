@@ -61,9 +61,7 @@ def compare(result, expected, rtol, atol):
     else:
         if atol is None:
             atol = (
-                2
-                * float(ml_dtypes.finfo(expected.dtype).eps)
-                * np.abs(expected.astype(float)).max(initial=0)
+                2 * float(ml_dtypes.finfo(expected.dtype).eps) * np.abs(expected.astype(float)).max(initial=0)
             )
         rtol = max(rtol, 2**-6) if expected.dtype.name == "bfloat16" else rtol
         np.testing.assert_allclose(result.astype(float), expected.astype(float), rtol, atol)

@@ -180,12 +180,8 @@ def reshape(g, name, x):
 @rule(2)
 def slice_(g, name, x):
     axes = g.axes(x)[:2]
-    spans = [
-        (g.between(-n, n // 2), g.pick(n, -1, 99), g.pick(1, 1, 2)) for n in np.take(x.shape, axes)
-    ]
-    starts, ends, steps = zip(
-        *(g.pick(span, span, (-1, -99, g.pick(-1, -3))) for span in spans), strict=True
-    )
+    spans = [(g.between(-n, n // 2), g.pick(n, -1, 99), g.pick(1, 1, 2)) for n in np.take(x.shape, axes)]
+    starts, ends, steps = zip(*(g.pick(span, span, (-1, -99, g.pick(-1, -3))) for span in spans), strict=True)
     g.add("Slice", name, *map(g.ints, (starts, ends, axes, steps)), exact=True)
 
 
@@ -196,8 +192,7 @@ def concat(g, name, x):
     alike = [
         other
         for other in g.tensors
-        if g.arrays[other].ndim == x.ndim
-        and np.delete(g.arrays[other].shape, axis).tolist() == rest
+        if g.arrays[other].ndim == x.ndim and np.delete(g.arrays[other].shape, axis).tolist() == rest
     ]
     g.add("Concat", name, *(g.pick(*alike) for _ in range(g.between(1, 3))), axis=axis, exact=True)
 
@@ -271,9 +266,7 @@ def normalize(g, name, x):
         case _:
             axes = g.axes(x)
             centred = g.pick(name, g.add("Sub", name, g.reduce("ReduceMean", name, axes)))
-            squares = g.reduce(
-                "ReduceMean", g.add("Mul", centred, centred), g.pick(axes, axes, [-1])
-            )
+            squares = g.reduce("ReduceMean", g.add("Mul", centred, centred), g.pick(axes, axes, [-1]))
             g.add("Div", centred, g.add("Sqrt", g.add("Add", squares, epsilon)))
 
 
@@ -332,14 +325,7 @@ def pool(g, name, x):
 def resize(g, name, x):
     scales = [1] * (x.ndim - 2) + [g.pick(0.5, 1.5, 2, 4), g.pick(1, 2)]
     mode, rule = g.pick("nearest", "linear", "cubic"), g.pick("half_pixel", "asymmetric")
-    g.add(
-        "Resize",
-        name,
-        "",
-        g.leaf(np.float32(scales)),
-        mode=mode,
-        coordinate_transformation_mode=rule,
-    )
+    g.add("Resize", name, "", g.leaf(np.float32(scales)), mode=mode, coordinate_transformation_mode=rule)
 
 
 def generate(seed):
@@ -359,9 +345,7 @@ def generate(seed):
     read = {name for node in g.nodes for name in node.input}
     made = [name for node in g.nodes for name in node.output]
     outputs = [name for name in made if name not in read or g.rng.random() < 0.1]
-    inputs, constants = (
-        [name for name in names if name in read] for names in (g.inputs, g.constants)
-    )
+    inputs, constants = ([name for name in names if name in read] for names in (g.inputs, g.constants))
     model = g.model(g.nodes, inputs, outputs, constants)
     return model, {name: g.arrays[name] for name in inputs}, [g.arrays[name] for name in outputs]
 
@@ -391,7 +375,5 @@ if __name__ == "__main__":
             print(f"seed {seed} on {target}: {' '.join(repr(error).split())[:300]}", flush=True)
             if options.show:
                 print(cc.read(case[0]), *map(helper.printable_node, case[0].graph.node), sep="\n")
-    print(
-        f"{options.count} graphs from seed {options.first} on {options.targets}: {failures} failed"
-    )
+    print(f"{options.count} graphs from seed {options.first} on {options.targets}: {failures} failed")
     sys.exit(bool(failures))

@@ -34,9 +34,7 @@ def test_damaged_models_never_give_a_raw_exception(tmp_path):
     whole, rng, refused = model.SerializeToString(), np.random.default_rng(0), 0
     for _ in range(600):
         damaged = bytearray(whole)
-        damaged[rng.integers(len(whole))] = rng.choice(
-            [0, 1, 2, 3, 8, 0x7F, 0xFF, rng.integers(256)]
-        )
+        damaged[rng.integers(len(whole))] = rng.choice([0, 1, 2, 3, 8, 0x7F, 0xFF, rng.integers(256)])
         (tmp_path / "m.onnx").write_bytes(damaged)
         try:
             cc.read(tmp_path / "m.onnx")
@@ -143,9 +141,7 @@ def test_external_weights_that_are_short_missing_or_elsewhere(tmp_path):
 def test_a_cache_hit_does_not_import_onnx(tmp_path):
     path = external(tmp_path)
     cc.compile(path, "llvm")
-    script = (
-        f"import sys, core_compiler as c; c.compile('{path}', 'llvm'); print('onnx' in sys.modules)"
-    )
+    script = f"import sys, core_compiler as c; c.compile('{path}', 'llvm'); print('onnx' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 

@@ -8,9 +8,7 @@ from frontend.models import TARGETS, assert_close, check, model_of, real
 
 import core_compiler as cc
 
-pytestmark = pytest.mark.parametrize(
-    "target", [*TARGETS, pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+pytestmark = pytest.mark.parametrize("target", [*TARGETS, pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def run(target, text, inputs, **options):
@@ -24,9 +22,7 @@ def test_a_window_that_starts_in_the_trailing_padding_is_dropped(target):
 
 
 def test_window_arithmetic(target):
-    settings = itertools.product(
-        ("MaxPool", "AveragePool"), (2, 3), (2, 3), ([0, 1], [1, 1]), (0, 1)
-    )
+    settings = itertools.product(("MaxPool", "AveragePool"), (2, 3), (2, 3), ([0, 1], [1, 1]), (0, 1))
     nodes = [
         f"y{n} = {op}<kernel_shape=[{k}], strides=[{s}], pads={pads}, ceil_mode={ceil}>(x)"
         for n, (op, k, s, pads, ceil) in enumerate(settings)
@@ -122,16 +118,8 @@ def test_meanings_that_changed_between_opsets(target):
     x = {"x": real(2, 3, 4)}
     for opset in (11, 13):
         check("y = Softmax(x) z = LogSoftmax<axis=1>(x)", x, "y z", opset, target=target)
-    check(
-        "y = Clip<min=0.0>(x) z = Pad<pads=[0,1,0,0,0,2], value=2.0>(x)", x, "y z", 9, target=target
-    )
-    check(
-        "y = Slice<starts=[1], ends=[9], axes=[2]>(x) z, i = TopK<k=2>(x)",
-        x,
-        "y z i",
-        9,
-        target=target,
-    )
+    check("y = Clip<min=0.0>(x) z = Pad<pads=[0,1,0,0,0,2], value=2.0>(x)", x, "y z", 9, target=target)
+    check("y = Slice<starts=[1], ends=[9], axes=[2]>(x) z, i = TopK<k=2>(x)", x, "y z i", 9, target=target)
     image, scales = {"x": real(1, 2, 5, 5)}, [1, 1, 0.6, 1.7]
     for mode in ("nearest", "linear"):
         check(f'y = Resize<mode="{mode}">(x, s)', image, opset=10, target=target, s=scales)

@@ -62,26 +62,17 @@ def test_a_saved_module_holds_its_shapes_and_refuses_others(tmp_path):
     loaded = cc.load(tmp_path / "m.ccm")
     for rows in (3, 5):
         assert_close(loaded.run({"x": real(rows, 64)}), module.run({"x": real(rows, 64)}), 0)
-    with pytest.raises(
-        cc.InputError, match=r"given 'x' of shape \[4, 64\].*holds.*\[3, 64\].*\[5, 64\]"
-    ):
+    with pytest.raises(cc.InputError, match=r"given 'x' of shape \[4, 64\].*holds.*\[3, 64\].*\[5, 64\]"):
         loaded.run({"x": real(4, 64)})
 
 
 def test_what_needs_one_program_says_how_to_get_one(tmp_path):
     model = model_of(inputs={"x": real(1, 64)}, **DENSE)
     module = cc.compile(model, "llvm")
-    for action in (
-        lambda: module.program,
-        lambda: module.save(tmp_path / "m"),
-        lambda: cc.read(model),
-    ):
+    for action in (lambda: module.program, lambda: module.save(tmp_path / "m"), lambda: cc.read(model)):
         with pytest.raises(cc.Error, match=r"'x' has shape \(n, 64\).*shapes="):
             action()
-    assert cc.compile(model, "llvm", shapes={"x": (2, 64)}).program.plan.outputs[0].shape == (
-        2,
-        512,
-    )
+    assert cc.compile(model, "llvm", shapes={"x": (2, 64)}).program.plan.outputs[0].shape == (2, 512)
 
 
 def test_threads_share_a_module():
@@ -117,15 +108,7 @@ AFTER_PICKING = {
     "again": "column = Gather<axis=1>(rows, nought) up = Greater(column, t) y = Compress<axis=0>(rows, up)",
     "unique": "v = Gather(s, i) whole = Cast<to=7>(v) a, b, y, d = Unique(whole)",
 }  # fmt: skip
-NUMBERS = {
-    "zero": [0],
-    "one": [1],
-    "two": [2],
-    "three": [3],
-    "ten": [10],
-    "flat": [-1],
-    "nought": 0,
-}
+NUMBERS = {"zero": [0], "one": [1], "two": [2], "three": [3], "ten": [10], "flat": [-1], "nought": 0}
 
 
 def picks(*thresholds):
@@ -195,13 +178,7 @@ def test_the_post_processing_of_ssd_300_as_torchvision_writes_it():
     corners = np.abs(real(8732, 2))
     boxes = np.concatenate([corners, corners + 0.3], 1)
     feeds = [{"boxes": boxes, "scores": real(8732, 3, seed=n) - n} for n in range(3)]
-    constants = {
-        "floor": 1.5,
-        "most": [200],
-        "front": [0, 1],
-        "all": [2**63 - 1],
-        "overlap": [0.45],
-    }
+    constants = {"floor": 1.5, "most": [200], "front": [0, 1], "all": [2**63 - 1], "overlap": [0.45]}
     module = check(text, feeds, "y z", **constants, **NUMBERS, **{f"class{c}": c for c in classes})
     assert len(module.modules) == 1
 
@@ -234,19 +211,12 @@ def test_a_loop_is_compiled_once_however_often_it_turns(target, tmp_path):
     module = check(loop(HALVE), feeds, target=target, yes=True, half=0.5)
     assert len(module.modules) == 3
     module.save(tmp_path / "m.ccm")
-    assert cc.load(tmp_path / "m.ccm").run({"x": np.float32([0, 0, 2**20])})[0].tolist() == [
-        0,
-        0,
-        0.5,
-    ]
+    assert cc.load(tmp_path / "m.ccm").run({"x": np.float32([0, 0, 2**20])})[0].tolist() == [0, 0, 0.5]
 
 
 def test_a_loop_collects_any_number_of_outputs():
     text = loop(
-        HALVE + " row = Identity(next) n = Identity(i)",
-        "y, rows, ns",
-        "m",
-        ", float[3] row, int64 n",
+        HALVE + " row = Identity(next) n = Identity(i)", "y, rows, ns", "m", ", float[3] row, int64 n"
     )
     feeds = [{"x": np.float32([1, 2, 1e30]), "m": np.array(m)} for m in (1, 16, 17, 0, 70, 500)]
     check(text + " z = Neg(rows)", feeds, "y z ns", yes=True, half=0.5)
@@ -292,9 +262,7 @@ def test_a_sequence_built_in_a_loop():
     ],
 )
 def test_recurrent_layers(op, gates, attrs):
-    text = (
-        f'y, last = {op}<hidden_size=5, direction="bidirectional", {attrs}>(x, w, r, b, lengths, h)'
-    )
+    text = f'y, last = {op}<hidden_size=5, direction="bidirectional", {attrs}>(x, w, r, b, lengths, h)'
     inputs = {"x": real(6, 3, 4), "lengths": np.int32([6, 2, 4]), "h": real(2, 3, 5)}
     weights = {"w": real(2, gates * 5, 4), "r": real(2, gates * 5, 5) / 2, "b": real(2, gates * 10)}
     check(text, inputs, "y last", **weights)
@@ -312,9 +280,7 @@ def test_the_steps_of_a_scan_share_their_weights():
 def test_the_steps_of_a_recurrent_layer_share_their_kernels():
     def kernels(steps):
         weights = {"w": real(1, 32, 4), "r": real(1, 32, 8)}
-        model = model_of(
-            '"", y = LSTM<hidden_size=8>(x, w, r)', {"x": real(steps, 1, 4)}, **weights
-        )
+        model = model_of('"", y = LSTM<hidden_size=8>(x, w, r)', {"x": real(steps, 1, 4)}, **weights)
         return len(cc.lower(model, "llvm").kernels)
 
     assert kernels(20) == kernels(5)

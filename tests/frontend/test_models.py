@@ -73,9 +73,7 @@ def test_architectures_from_transformers(tmp_path):
 def test_a_model_of_over_two_gigabytes(tmp_path):
     rows, width = 2**19 + 8, 1024
     model = model_of("y = Gather(table, i)", {"i": np.int64([0, 0])})
-    table = model.graph.initializer.add(
-        name="table", dims=[rows, width], data_type=1, data_location=1
-    )
+    table = model.graph.initializer.add(name="table", dims=[rows, width], data_type=1, data_location=1)
     table.external_data.add(key="location", value="table.bin")
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     with (tmp_path / "table.bin").open("wb") as file:

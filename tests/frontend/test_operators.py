@@ -66,21 +66,12 @@ def test_transposed_convolution(rank):
         extra = [rng.randrange(stride) for stride in strides]
         constants[f"w{n}"] = real(4, 6 // group, *sizes(1, 4))
         attrs = f"strides={strides}, dilations={sizes(1, 2)}, pads={sizes(0, 2, 2 * rank)}"
-        nodes.append(
-            f"y{n} = ConvTranspose<{attrs}, output_padding={extra}, group={group}>(x, w{n}, b)"
-        )
-    check(
-        " ".join(nodes),
-        {"x": real(2, 4, *[5] * rank)},
-        " ".join(f"y{n}" for n in range(8)),
-        **constants,
-    )
+        nodes.append(f"y{n} = ConvTranspose<{attrs}, output_padding={extra}, group={group}>(x, w{n}, b)")
+    check(" ".join(nodes), {"x": real(2, 4, *[5] * rank)}, " ".join(f"y{n}" for n in range(8)), **constants)
 
 
 def test_transposed_convolution_multiplies_no_inserted_zeros():
-    module = check(
-        "y = ConvTranspose<strides=[2,2]>(x, w)", {"x": real(1, 8, 6, 6)}, w=real(8, 4, 2, 2)
-    )
+    module = check("y = ConvTranspose<strides=[2,2]>(x, w)", {"x": real(1, 8, 6, 6)}, w=real(8, 4, 2, 2))
     assert max(group.flops for group in module.program.report.groups) == 2 * 36 * 8 * 4 * 4
 
 
@@ -102,9 +93,7 @@ def test_einsum(equation, shapes):
 @pytest.mark.parametrize("mode", ["avg", "max"])
 def test_roi_align_with_as_many_samples_as_each_region_needs(mode):
     rois = np.float32([[0, 0, 9, 9], [1.5, 2, 3, 11], [-4, -3, 5, 4], [2, 2, 2.5, 2.5]])
-    feeds = [
-        {"x": real(2, 3, 10, 10), "r": rois * n, "i": np.int64([0, 1, 1, 0])} for n in (1, 0.9, 2)
-    ]
+    feeds = [{"x": real(2, 3, 10, 10), "r": rois * n, "i": np.int64([0, 1, 1, 0])} for n in (1, 0.9, 2)]
     check(f'y = RoiAlign<mode="{mode}", output_height=3, output_width=2>(x, r, i)', feeds)
 
 
@@ -127,22 +116,15 @@ def procedures():
         return graph.input(name, array.shape, array.dtype.name)
 
     results = []
-    for (extent, count), descending in itertools.product(
-        [(5, 5), (70, 70), (150, 3)], [False, True]
-    ):
+    for (extent, count), descending in itertools.product([(5, 5), (70, 70), (150, 3)], [False, True]):
         keys = rng.integers(0, 20, (2, extent)).astype("f")
         results.append(
-            ops.argsort(
-                given(np.where(keys == 7, np.nan, keys)), count=count, descending=descending
-            )
+            ops.argsort(given(np.where(keys == 7, np.nan, keys)), count=count, descending=descending)
         )
     x = given(random_array(rng, (2, 5, 3), "int32"))
     results.append(ops.scan(x, kind="sum", axis=1))
     for kind, columns in (("set", 1), ("sum", 3), ("max", 1)):
-        indices, updates = (
-            rng.integers(-5, 5, (2, 9, columns)),
-            random_array(rng, (2, 9, 3), "int32"),
-        )
+        indices, updates = (rng.integers(-5, 5, (2, 9, columns)), random_array(rng, (2, 9, 3), "int32"))
         results.append(ops.scatter(x, given(indices), given(updates), kind=kind))
     corners = real(2, 20, 2)
     boxes = given(np.concatenate([corners, corners + 2], 2))

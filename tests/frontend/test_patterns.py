@@ -42,12 +42,7 @@ GUARD = "bad = IsNaN(w) safe = Where(bad, zero, w) y = MatMul(safe, v)"
 
 
 def heads():
-    return {
-        "q": real(2, 3, 5, 8),
-        "k": real(2, 3, 8, 7),
-        "v": real(2, 3, 7, 4),
-        "mask": real(2, 1, 5, 7),
-    }
+    return {"q": real(2, 3, 5, 8), "k": real(2, 3, 8, 7), "v": real(2, 3, 7, 4), "mask": real(2, 1, 5, 7)}
 
 
 @pytest.mark.parametrize(
@@ -76,11 +71,7 @@ def test_the_guard_of_attention_zeroes_masked_rows_and_keeps_other_nans():
 
 
 def test_a_gpu_runs_sibling_products_as_one():
-    text = " ".join(
-        f"p{n} = MatMul(x, w{n}) s{n} = Add(p{n}, b{n}) y{n} = Transpose(s{n})" for n in range(3)
-    )
-    constants = {f"w{n}": real(16, 8 + n) for n in range(3)} | {
-        f"b{n}": real(8 + n) for n in range(3)
-    }
+    text = " ".join(f"p{n} = MatMul(x, w{n}) s{n} = Add(p{n}, b{n}) y{n} = Transpose(s{n})" for n in range(3))
+    constants = {f"w{n}": real(16, 8 + n) for n in range(3)} | {f"b{n}": real(8 + n) for n in range(3)}
     module = check(text, {"x": real(2, 5, 16)}, "y0 y1 y2", target="opencl", **constants)
     assert fused_ops(module).count("matmul") == 1

@@ -43,9 +43,7 @@ def test_static_quantisation(network, activations, per_channel, target):
             return next(self.batches, None)
 
     path, kind = network.with_name("int8.onnx"), quantization.QuantType[activations]
-    quantization.quantize_static(
-        network, path, Calibration(), activation_type=kind, per_channel=per_channel
-    )
+    quantization.quantize_static(network, path, Calibration(), activation_type=kind, per_channel=per_channel)
     check_integer(path, target, 1.5)
     assert all(x.dtype.size == 1 for x in cc.read(path).values() if x.op.name == "pool")
 

@@ -101,10 +101,7 @@ CASES = {
     ],
     "pool.gpu": [
         model(lambda x: ops.pool(x, window=ops.Window.square(3, 2, 1), kind="max"), (2, 9, 7, 4)),
-        model(
-            lambda x: ops.pool(x, window=ops.Window((2,), (2,), ((0, 0),), (1,)), kind="sum"),
-            (2, 11, 3),
-        ),
+        model(lambda x: ops.pool(x, window=ops.Window((2,), (2,), ((0, 0),), (1,)), kind="sum"), (2, 11, 3)),
     ],
     "reduce.gpu": [
         model(lambda x: ops.reduce(x, kind="sum", axes=(1, 2)) * 0.5, (2, 7, 7, 24)),
@@ -151,18 +148,12 @@ def space(workload, name):
 
 
 @pytest.mark.parametrize("samples", [0, pytest.param(12, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    ("name", "n"), [(name, n) for name in CASES for n in range(len(CASES[name]))]
-)
+@pytest.mark.parametrize(("name", "n"), [(name, n) for name in CASES for n in range(len(CASES[name]))])
 def test_configurations_agree_with_the_definition(name, n, samples):
     graph = CASES[name][n]
     inputs = random_inputs(graph)
     (expected,) = graph.evaluate(inputs, wide=True)
-    for kind, first, others in (
-        ("warps", 1, samples),
-        ("plain", 0, samples + 1),
-        ("tiny", 1, samples),
-    ):
+    for kind, first, others in (("warps", 1, samples), ("plain", 0, samples + 1), ("tiny", 1, samples)):
         workload = workload_of(graph, kind)
         configs = list(islice(space(workload, name), 2000))
         if name == "transpose.gpu":

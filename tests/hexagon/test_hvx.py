@@ -42,9 +42,7 @@ def test_requantisation_is_within_one_step_at_any_scale(dtype):
         graph.output(f"input {exponent}", quantize(y / scale, dtype))
         graph.output(f"sum {exponent}", quantize(ops.relu(real(a) * 0.7 + real(b)) * scale, dtype))
     inputs = random_inputs(graph)
-    inputs["x"] = rng.integers(-(2**31), 2**31, x.shape, np.int32) >> rng.integers(
-        0, 31, x.shape, np.int32
-    )
+    inputs["x"] = rng.integers(-(2**31), 2**31, x.shape, np.int32) >> rng.integers(0, 31, x.shape, np.int32)
     inputs["x"][:2] = [[-(2**31)], [2**31 - 1]]
     inputs["y"] *= np.float32(2.0 ** rng.integers(-40, 20, y.shape))
     inputs["y"][0] = [np.inf, -np.inf, 0, -0.0, 1e-45, -1e-45, 3e38, -3e38]
@@ -132,12 +130,8 @@ def test_only_proved_alignment_is_declared(start, alignment):
     lowering = cc.lower(graph, "hexagon")
     (load,) = (x for x in lowering.kernels[0].exprs if isinstance(x, ir.Load))
     assert ir.alignment(load.buffer, load.index) == min(alignment * 4, 128)
-    source = lowering.target.registry.codegen(lowering.target).source(
-        *lowering.kernels, lowering.target
-    )
-    assert re.findall(r"call .* @hvx\.(load\S*)\(", source) == [
-        "load.128" if start % 32 == 0 else "load"
-    ]
+    source = lowering.target.registry.codegen(lowering.target).source(*lowering.kernels, lowering.target)
+    assert re.findall(r"call .* @hvx\.(load\S*)\(", source) == ["load.128" if start % 32 == 0 else "load"]
     array = random_array(np.random.default_rng(0), (512,), "int32")
     (found,) = cc.compile(graph, "hexagon").run({"x": array})
     np.testing.assert_array_equal(found, array[start : start + 256] + 1)

@@ -115,9 +115,7 @@ def test_every_cpu_runs_quantised_layers(target, activations, image, quantized):
 def test_quantised_layers_run_on_hvx_in_integers(quantized):
     *layers, last = cc.compile(quantized(branches()), "hexagon").program.report.groups
     assert all(".hexagon" in group.implementation for group in layers)
-    assert {"conv", "pool", "add", "concat", "reduce"} <= {
-        op for group in layers for op in group.ops
-    }
+    assert {"conv", "pool", "add", "concat", "reduce"} <= {op for group in layers for op in group.ops}
     assert last.implementation == "matmul.hexagon"
     assert not any("rint" in group.ops for group in (*layers, last))
 

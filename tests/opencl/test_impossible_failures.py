@@ -33,9 +33,7 @@ def offering(build):
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_vector_add_with_no_schedule_runs(target):
     check_against_definition(vector_add(), target)
-    module = check_against_definition(
-        vector_add(), target, choose=lambda _: cc.Choice("default", {})
-    )
+    module = check_against_definition(vector_add(), target, choose=lambda _: cc.Choice("default", {}))
     assert module.program.report.groups[0].implementation == "default"
 
 

@@ -33,10 +33,7 @@ def module():
     "target",
     [
         "opencl",
-        *(
-            pytest.param(f"opencl {x}", marks=pytest.mark.slow)
-            for x in ("-schedules=gpu", "-device=mali")
-        ),
+        *(pytest.param(f"opencl {x}", marks=pytest.mark.slow) for x in ("-schedules=gpu", "-device=mali")),
     ],
 )
 def test_conformance(target):
@@ -145,7 +142,7 @@ def test_running_out_of_memory_is_a_clear_error(module):
     with pytest.raises(cc.DeviceError, match="ran out of memory while loading"):
         module.device.load(huge)
     with pytest.raises(cc.TargetError, match="has room for"):
-        cc.compile(product(rows=1 << 36), "opencl")
+        cc.compile(product(rows=1 << 32), "opencl")
 
 
 def test_a_run_only_copies_launches_and_synchronises_once(module, monkeypatch):
@@ -215,16 +212,11 @@ def test_a_strategy_for_a_family_sees_every_convolution():
     class Plugin:
         @cc.hookimpl
         def strategies(self):
-            return [
-                cc.Strategy("conv", "mali", cc.Schedule("conv.mali", cc.default_schedule.default))
-            ]
+            return [cc.Strategy("conv", "mali", cc.Schedule("conv.mali", cc.default_schedule.default))]
 
     def implementations(registry):
         target = cc.Target.parse("opencl -device=mali", registry)
-        return {
-            s.candidate.name
-            for s in cc.lower(samples.mobilenet_v2(32, width=0.1), target).selections
-        }
+        return {s.candidate.name for s in cc.lower(samples.mobilenet_v2(32, width=0.1), target).selections}
 
     assert "separable_conv.gpu" in implementations(None)
     convolutions = {name for name in implementations(cc.Registry(Plugin())) if "conv" in name}

@@ -42,9 +42,7 @@ def nested(depth):
     inside = "y = Neg(x)"
     for _ in range(depth):
         other = "no () => (float y) { y = Neg(x) }"
-        inside = (
-            f"y = If<then_branch = yes () => (float y) {{ {inside} }}, else_branch = {other}>(c)"
-        )
+        inside = f"y = If<then_branch = yes () => (float y) {{ {inside} }}, else_branch = {other}>(c)"
     return model(inside, "float[2] x, bool c")
 
 
@@ -162,9 +160,7 @@ def layers(nodes):
         weights.append(rng.standard_normal((4, 4), np.float32))
     text = f"k = Constant<value_float = 0.001>() {' '.join(body)} y = Identity(x{len(weights)})"
     proto = model(text, "float[1, 4] x0")
-    proto.graph.initializer.extend(
-        onnx.numpy_helper.from_array(w, f"w{n}") for n, w in enumerate(weights)
-    )
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(w, f"w{n}") for n, w in enumerate(weights))
     expected = np.ones((1, 4))
     for w in weights:
         expected += np.tanh(expected @ w) * 0.001

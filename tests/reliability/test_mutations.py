@@ -142,9 +142,7 @@ def respelt(value, rng):
         key = rng.choice(list(value))
         return value | {key: respelt(value[key], rng)}
     alike = [float(value), value + 1, str(value)] if isinstance(value, int) else []
-    return rng.choice(
-        [None, True, -1, 0, 1, 1.0, 10**30, 1e999, "", "\ud800", [], [[]], {}, *alike]
-    )
+    return rng.choice([None, True, -1, 0, 1, 1.0, 10**30, 1e999, "", "\ud800", [], [[]], {}, *alike])
 
 
 @SOME_THEN_ALL

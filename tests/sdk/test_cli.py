@@ -33,8 +33,7 @@ def difference(sdk):
 
 
 @pytest.mark.parametrize(
-    "files",
-    ["in.npz", "in.safetensors", "a.npy b.npy", "b=b.npy a=in.npz", "b.pb a.pb", "b.npy a.pb"],
+    "files", ["in.npz", "in.safetensors", "a.npy b.npy", "b=b.npy a=in.npz", "b.pb a.pb", "b.npy a.pb"]
 )
 def test_run_reads_each_format(sdk, difference, files):
     result = sdk("run", "m.onnx", *(f"--input={x}" for x in files.split()), "--output", "out.npz")
@@ -109,9 +108,7 @@ def test_bad_input_gets_one_message_and_changes_nothing(sdk, difference, command
 def test_the_real_command_has_no_traceback(tmp_path):
     command = [Path(sys.executable).with_name("sdk"), "run", tmp_path / "absent.onnx"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (
-        done.returncode == 1 and done.stderr.startswith("error: ") and done.stderr.count("\n") == 1
-    )
+    assert done.returncode == 1 and done.stderr.startswith("error: ") and done.stderr.count("\n") == 1
 
 
 def test_listing_targets_imports_nothing_heavy():
@@ -121,9 +118,7 @@ atexit.register(lambda: print(*sys.modules, file=sys.stderr))
 from core_sdk.cli import main
 main(["targets", "--json"])
 """
-    done = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
-    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "llvm" in [kind["name"] for kind in json.loads(done.stdout)["targets"]]
     heavy = {"numpy", "onnx", "llvmlite", "pyopencl", "cuda", "rich", "cookiecutter"}
     assert not heavy & set(done.stderr.split())

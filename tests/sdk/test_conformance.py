@@ -131,10 +131,7 @@ def test_a_configuration_that_dispatch_never_picks_is_tried(sdk, install):
     ("emitted", "words"),
     [
         ("(($0)[1] = 0, ($0)[0] = $1)", "overrun: it wrote bytes 3484 to 3487"),
-        (
-            "(($0)[-1] = ($0)[-1] == ($0)[-1] ? ($0)[-1] : 0, ($0)[0] = $1)",
-            "overrun: it wrote bytes -4",
-        ),
+        ("(($0)[-1] = ($0)[-1] == ($0)[-1] ? ($0)[-1] : 0, ($0)[0] = $1)", "overrun: it wrote bytes -4"),
         ("($1 < 0 ? 0 : (($0)[0] = $1))", "were never written"),
         ("this is not C", "error"),
     ],

@@ -22,6 +22,4 @@ def test_every_hook_and_command_is_described():
     specs = [name for name, x in vars(hooks).items() if hasattr(x, "core_compiler_spec")]
     assert specs and all(f"| `{name}` |" in (DOCS / "hooks.md").read_text() for name in specs)
     for command in cli.app.registered_commands:
-        assert (
-            f"| `sdk {command.callback.__name__.replace('_', '-')}" in (DOCS / "cli.md").read_text()
-        )
+        assert f"| `sdk {command.callback.__name__.replace('_', '-')}" in (DOCS / "cli.md").read_text()

@@ -23,11 +23,7 @@ FAULTS = {
     "api": ("CORE_API = (7, 9)", "needs API 7 to 9, and the core has 1; upgrade core-compiler", 1),
     "hook": (hook("strategys", "return []"), "Did you mean 'strategies'?", 1),
     "raises": (hook("passes", "1 / 0"), "its passes hook raised ZeroDivisionError", 1),
-    "rival": (
-        hook("targets", "return [cc.TargetKind('llvm')]"),
-        "both define the target 'llvm'",
-        1,
-    ),
+    "rival": (hook("targets", "return [cc.TargetKind('llvm')]"), "both define the target 'llvm'", 1),
     "codegen": (hook("targets", "return [cc.TargetKind('bare')]"), "no plugin has a device", 1),
     "op": (
         hook("strategies", "return [cc.Strategy('matmull', 'cpu', schedule)]"),
@@ -59,9 +55,7 @@ def patient(tmp_path, monkeypatch, install):
         info = tmp_path / "site" / "core_plugin_patient-2.5.dist-info"
         info.mkdir(parents=True)
         (info / "METADATA").write_text("Name: core-plugin-patient\nVersion: 2.5\n")
-        (info / "entry_points.txt").write_text(
-            f"[core_compiler.plugins]\npatient = patient_{name}\n"
-        )
+        (info / "entry_points.txt").write_text(f"[core_compiler.plugins]\npatient = patient_{name}\n")
         (info.parent / f"patient_{name}.py").write_text(textwrap.dedent(source))
         monkeypatch.syspath_prepend(info.parent)
         install()

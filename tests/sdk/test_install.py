@@ -113,9 +113,7 @@ def test_a_strategy_for_mytarget_is_never_silently_ignored(tmp_path, dist):
     assert "matmul.py:" in failure and "is never written" in failure
 
 
-@pytest.mark.parametrize(
-    ("flags", "needs"), [("--extends llvm", "plugin-llvm"), ("--library", "sdk")]
-)
+@pytest.mark.parametrize(("flags", "needs"), [("--extends llvm", "plugin-llvm"), ("--library", "sdk")])
 def test_a_generated_project_passes_its_own_tests(tmp_path, dist, flags, needs):
     user = Environment(tmp_path)
     user.sh(f'pip install --find-links "$1" core-{needs} pytest', dist)
@@ -136,14 +134,5 @@ def test_plain_cookiecutter_writes_a_short_project(tmp_path, shape):
     assert 50 < sum(len(path.read_text().splitlines()) for path in sources) < 150
     workflow = yaml.safe_load(Path(written, ".github/workflows/test.yml").read_text())
     assert workflow["jobs"]["conformance"]["steps"][-1] == {"run": "pytest"}
-    lint = [
-        sys.executable,
-        "-m",
-        "ruff",
-        "check",
-        "--isolated",
-        "--no-cache",
-        "--select=F",
-        written,
-    ]
+    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F", written]
     subprocess.run(lint, check=True)

@@ -12,13 +12,7 @@ OUT = ir.Buffer("out", (4, 64), "float32", "global")
 DATA = np.arange(256, dtype=np.float32).reshape(4, 64)
 
 SWAP = ir.Intrinsic(
-    "swap",
-    "toy",
-    ("float32",),
-    "float32",
-    {},
-    lambda x: [x[n ^ 1] for n in range(32)],
-    collective=32,
+    "swap", "toy", ("float32",), "float32", {}, lambda x: [x[n ^ 1] for n in range(32)], collective=32
 )
 SYNC = ir.Intrinsic("sync", "toy", (), None, {}, lambda: None, collective=32)
 

@@ -31,9 +31,7 @@ def convolution(channels=32, groups=1, size=3, side=12):
 
 def product():
     graph = cc.Graph()
-    graph.output(
-        "y", graph.input("x", (64, 256)) @ random_array(np.random.default_rng(0), (256, 64))
-    )
+    graph.output("y", graph.input("x", (64, 256)) @ random_array(np.random.default_rng(0), (256, 64)))
     return graph
 
 
@@ -73,14 +71,9 @@ def test_a_slow_default_is_replaced_and_the_records_apply(tmp_path):
 
 
 def test_fast_but_wrong_crashing_and_hanging_schedules_never_win(tmp_path):
-    target, path = (
-        planted("short", "lazy", "illegal", "crash", "hang", key="llvm"),
-        tmp_path / "r.jsonl",
-    )
+    target, path = (planted("short", "lazy", "illegal", "crash", "hang", key="llvm"), tmp_path / "r.jsonl")
     tune(product(), target, path, trials=6, search="exhaustive", timeout=6)
-    statuses = {
-        x.config["mode"]: x.status for x in read_records(path) if x.schedule == "matmul.planted"
-    }
+    statuses = {x.config["mode"]: x.status for x in read_records(path) if x.schedule == "matmul.planted"}
     assert statuses == {"short": "wrong", "lazy": "wrong", "crash": "crash", "hang": "timeout"}
     check_against_definition(product(), target, records=path)
 
@@ -105,10 +98,7 @@ def test_records_of_another_device_or_a_changed_schedule_are_reported(tmp_path):
     path = tmp_path / "r.jsonl"
     tune(product(), planted("plain", priority=9), path, trials=1)
     with pytest.warns(UserWarning, match="none applies"):
-        assert (
-            "for another device"
-            in cc.compile(product(), "llvm -num-cores=7", records=path).explain()
-        )
+        assert "for another device" in cc.compile(product(), "llvm -num-cores=7", records=path).explain()
     lines = [json.loads(line) | {"code": "0" * 16} for line in path.read_text().splitlines()]
     path.write_text("\n".join(map(json.dumps, lines)))
     with pytest.warns(UserWarning, match="has changed"):
@@ -128,13 +118,9 @@ def test_files_that_are_not_records_are_refused_and_left_alone(tmp_path):
 
 
 def test_records_survive_a_windows_editor(tmp_path):
-    record = Record(
-        status="ok", workload="w", device="d", schedule="s", config={"n": 1}, code="c", time=1
-    )
+    record = Record(status="ok", workload="w", device="d", schedule="s", config={"n": 1}, code="c", time=1)
     append_records(tmp_path / "r", [record, record])
-    (tmp_path / "r").write_bytes(
-        b"\xef\xbb\xbf" + (tmp_path / "r").read_bytes().replace(b"\n", b" \r\n\r\n")
-    )
+    (tmp_path / "r").write_bytes(b"\xef\xbb\xbf" + (tmp_path / "r").read_bytes().replace(b"\n", b" \r\n\r\n"))
     assert read_records(tmp_path / "r") == [record, record]
 
 
@@ -147,9 +133,7 @@ def test_records_survive_a_windows_editor(tmp_path):
     ],
 )
 def test_tuning_for_an_intel_gpu_draws_only_its_own_templates(tmp_path, graph, schedule):
-    result = tune(
-        graph, "opencl -device=intel_graphics", tmp_path / "r.jsonl", trials=4, timeout=200
-    )
+    result = tune(graph, "opencl -device=intel_graphics", tmp_path / "r.jsonl", trials=4, timeout=200)
     assert result.failures == 0
     assert any(schedule in record.schedule for record in read_records(tmp_path / "r.jsonl"))
 
@@ -172,30 +156,18 @@ def test_guided_search_needs_a_third_of_the_trials_of_random_search():
             math.exp(0.1 * np.abs(np.log2(x[:3]) - centre).sum() + 0.1 * x[3] + rng.normal(0, 0.01))
             for x in order
         ]
-        task = Task(
-            "", (64,) * 12, 1, [cc.Choice("s", dict(zip("mnuf", x, strict=True))) for x in order]
-        )
+        task = Task("", (64,) * 12, 1, [cc.Choice("s", dict(zip("mnuf", x, strict=True))) for x in order])
         history = []
         search = make_search(history, seed)
         while min(task.times.values(), default=math.inf) > 1.05 * min(times):
             n = search(task)
-            fields = {
-                "workload": "w",
-                "device": "d",
-                "code": "",
-                "sizes": task.sizes,
-                "time": times[n],
-            }
-            history.append(
-                Record(status="ok", schedule="s", config=task.choices[n].config, **fields)
-            )
+            fields = {"workload": "w", "device": "d", "code": "", "sizes": task.sizes, "time": times[n]}
+            history.append(Record(status="ok", schedule="s", config=task.choices[n].config, **fields))
             task.tried[n] = history[-1]
         return len(history)
 
     guided = np.mean([trials_needed(Guided, seed) for seed in range(8)])
-    random = np.mean(
-        [trials_needed(lambda _, seed: random_search(seed), seed) for seed in range(8)]
-    )
+    random = np.mean([trials_needed(lambda _, seed: random_search(seed), seed) for seed in range(8)])
     assert guided <= random / 3
 
 
@@ -219,9 +191,7 @@ def test_a_killed_command_keeps_its_finished_trials(tmp_path):
         process.kill()
     kept = len(read_records(path))
     report = json.loads(
-        subprocess.run(
-            [*command, "--trials", "1", "--json"], capture_output=True, check=True
-        ).stdout
+        subprocess.run([*command, "--trials", "1", "--json"], capture_output=True, check=True).stdout
     )
     assert sum(task["trials"] for task in report["tasks"]) == kept + 1 >= 3
 
@@ -237,24 +207,8 @@ def test_a_cluster_survives_the_loss_of_a_worker(tmp_path):
         address = cluster.scheduler_address
         with pytest.raises(cc.DeviceError, match=r"--resources core\.llvm=1"):
             tune(convolution(), "llvm", path, trials=1, cluster=address)
-        options = [
-            "--resources",
-            "core.llvm=1",
-            "--no-nanny",
-            "--no-dashboard",
-            "--host",
-            "127.0.0.1",
-        ]
-        command = [
-            sys.executable,
-            "-m",
-            "dask",
-            "worker",
-            address,
-            *options,
-            "--local-directory",
-            tmp_path,
-        ]
+        options = ["--resources", "core.llvm=1", "--no-nanny", "--no-dashboard", "--host", "127.0.0.1"]
+        command = [sys.executable, "-m", "dask", "worker", address, *options, "--local-directory", tmp_path]
         workers = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(2)]
         for worker in workers:
             stack.callback(worker.wait)

@@ -27,9 +27,7 @@ def cache_folder(name: str) -> Path | None:
         status = folder.stat()
     except OSError:
         return None
-    private = not hasattr(os, "geteuid") or (
-        status.st_uid == os.geteuid() and not status.st_mode & 0o022
-    )
+    private = not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
     return folder if private else None
 
 

@@ -17,6 +17,7 @@ from .errors import InputError, ModelError, suggest
 from .graph import Graph
 from .module import Module
 from .pipeline import Chooser, Lowering, optimize
+from .planning import pack_and_discard
 from .program import Program
 from .records import chooser
 from .registry import Registry
@@ -55,7 +56,9 @@ def compile(
         return Module(program, target, remote)
     source = _open(model, shapes, target.registry)
     if isinstance(source, Graph):
-        program = lower(source, target, precision=precision, choose=choose).build()
+        # Packing empties this copy, which frees each weight that the caller does not hold.
+        source = optimize(source, target, precision).copy()
+        program = Lowering(source, target, choose).build(pack=pack_and_discard)
         if entry:
             cache.keep(entry, program)
         return Module(program, target, remote)
@@ -116,10 +119,7 @@ def lower(
 
 
 def read(
-    model: object,
-    *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    registry: Registry | None = None,
+    model: object, *, shapes: Mapping[str, Sequence[int]] | None = None, registry: Registry | None = None
 ) -> Graph:
     """The one graph of a model, before any pass."""
     source = _open(model, shapes, registry or Registry.installed())
@@ -128,14 +128,10 @@ def read(
     if free := [x for x in source.inputs if not x.fixed]:
         raise InputError(free_shapes(free))
     reason = Trace(source, route_of(source.inputs)).segment.reason
-    raise ModelError(
-        f"this needs a single graph, but {reason}; only compile and run can follow that"
-    )
+    raise ModelError(f"this needs a single graph, but {reason}; only compile and run can follow that")
 
 
-def _open(
-    model: object, shapes: Mapping[str, Sequence[int]] | None, registry: Registry
-) -> Graph | Traceable:
+def _open(model: object, shapes: Mapping[str, Sequence[int]] | None, registry: Registry) -> Graph | Traceable:
     """The model's graph, if one serves every run."""
     if isinstance(model, Graph):
         for name, shape in _checked(shapes).items():
@@ -156,18 +152,13 @@ def _open(
 
 
 def _cache_key(
-    model: object,
-    target: Target,
-    shapes: Mapping[str, Sequence[int]] | None,
-    precision: Precision | None,
+    model: object, target: Target, shapes: Mapping[str, Sequence[int]] | None, precision: Precision | None
 ) -> tuple[object, ...] | None:
     if isinstance(model, Graph) or not (code := target.registry.fingerprint):
         return None
     if not (content := frontend_for(model, target.registry).digest(model)):
         return None
-    machine = {
-        k: sorted(v) if isinstance(v, frozenset) else v for k, v in asdict(target.machine).items()
-    }
+    machine = {k: sorted(v) if isinstance(v, frozenset) else v for k, v in asdict(target.machine).items()}
     return content, code, str(target), machine, sorted(_checked(shapes).items()), precision
 
 
@@ -183,18 +174,14 @@ def frontend_for(model: object, registry: Registry) -> Frontend:
     for frontend in frontends:
         if frontend.accepts(model):
             return frontend
-    given = (
-        os.fspath(model) if isinstance(model, str | os.PathLike) else f"a {type(model).__name__}"
-    )
+    given = os.fspath(model) if isinstance(model, str | os.PathLike) else f"a {type(model).__name__}"
     installed = ", ".join(frontend.name for frontend in frontends) or "none; install core-sdk"
     raise ModelError(f"no front end reads {given} (installed: {installed})")
 
 
 def _checked(shapes: Mapping[str, Sequence[int]] | None) -> dict[str, Shape]:
     try:
-        checked = {
-            name: tuple(map(operator.index, shape)) for name, shape in (shapes or {}).items()
-        }
+        checked = {name: tuple(map(operator.index, shape)) for name, shape in (shapes or {}).items()}
         if all(size >= 0 for shape in checked.values() for size in shape):
             return checked
     except (TypeError, AttributeError):

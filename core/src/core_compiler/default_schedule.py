@@ -55,9 +55,7 @@ def accumulate(
         else:
             runs(outer, extents, ir.as_expr(0), extents[0], total)
 
-    def runs(
-        outer: Index, extents: tuple[int, ...], start: Expr, length: int, total: ir.Register
-    ) -> None:
+    def runs(outer: Index, extents: tuple[int, ...], start: Expr, length: int, total: ir.Register) -> None:
         """Covers `length` positions of the first extent, from `start`."""
         inner = math.prod(extents[1:])
         if not long_sum or length * inner <= _RUN:

@@ -44,9 +44,7 @@ class Candidate:
             return "an operand is empty"
         reason = self.strategy.check(workload)
         if reason is not None and not isinstance(reason, str):
-            raise PluginError(
-                f"the check of {self.name} must return None or a reason, not {reason!r}"
-            )
+            raise PluginError(f"the check of {self.name} must return None or a reason, not {reason!r}")
         return reason
 
 
@@ -128,9 +126,7 @@ def dispatch(
         if isinstance(outcome, Selection):
             selection, outcome = outcome, "chosen"
         strategy = candidate.strategy
-        fates.append(
-            Fate(candidate.name, candidate.plugin, strategy.key, strategy.priority, outcome)
-        )
+        fates.append(Fate(candidate.name, candidate.plugin, strategy.key, strategy.priority, outcome))
     if selection is None:
         reasons = "; ".join(f"{fate.name} {fate.outcome}" for fate in fates)
         raise ScheduleError(f"{workload} cannot run on {workload.target}: {reasons}")
@@ -140,13 +136,9 @@ def dispatch(
         selection.notes.append(
             f"the record for {preferred.name} " + ("applies" if applied else "does not apply")
         )
-    if workload.output.size > 1 and all(
-        kernel.tasks * kernel.threads == 1 for kernel in selection.kernels
-    ):
+    if workload.output.size > 1 and all(kernel.tasks * kernel.threads == 1 for kernel in selection.kernels):
         if workload.target.machine.execution == "grid":
-            selection.notes.append(
-                "its schedule has no parallel loop, so it runs on a single thread"
-            )
+            selection.notes.append("its schedule has no parallel loop, so it runs on a single thread")
     return selection
 
 
@@ -155,11 +147,7 @@ def _try(
 ) -> Selection | str:
     def configs() -> Iterator[Config]:
         space = candidate.schedule.space
-        if (
-            preferred
-            and preferred.name == candidate.name
-            and preferred.config in list(space(workload))
-        ):
+        if preferred and preferred.name == candidate.name and preferred.config in list(space(workload)):
             yield preferred.config
         yield from islice(space(workload), _TRIES)
 
@@ -169,9 +157,7 @@ def _try(
             problems.append(f"rejected by the toolchain: {reason}")
             continue
         try:
-            return Selection(
-                workload, candidate, config, build_kernels(workload, candidate.schedule, config)
-            )
+            return Selection(workload, candidate, config, build_kernels(workload, candidate.schedule, config))
         except ScheduleError as error:
             problems.append(f"illegal: {error}")
     return problems[0] if problems else "refused: it has no configuration for this workload"

@@ -99,9 +99,7 @@ class DynamicModule(Module):
         routes = [route_of(parameters)]
         self._segment(routes[0])
         for route in routes:
-            with suppress(
-                ModelError
-            ):  # a branch that does not suit these shapes may never be taken
+            with suppress(ModelError):  # a branch that does not suit these shapes may never be taken
                 if self._segment(route).branches and len(routes) + 2 <= _EXPLORED:
                     routes += [(*route, answer) for answer in ("true", "false")]
 
@@ -110,14 +108,10 @@ class DynamicModule(Module):
         with self._lock:
             held = list(self._segments.items())
         if not held:
-            raise InputError(
-                f"nothing has been compiled yet: {self._why_dynamic()}, or run the module first"
-            )
+            raise InputError(f"nothing has been compiled yet: {self._why_dynamic()}, or run the module first")
         programs = [x.module.program for _, x in held if x.module]
         numbers = iter(range(len(programs)))
-        segments = tuple(
-            (route, x.segment, next(numbers) if x.module else None) for route, x in held
-        )
+        segments = tuple((route, x.segment, next(numbers) if x.module else None) for route, x in held)
         flow = Flow(self.parameters, self._outputs, segments)
         write_module(Path(path), self.target.to_dict(), programs, flow)
 
@@ -197,10 +191,7 @@ class DynamicModule(Module):
             what = f"{self._segments[route[:-1]].segment.reason}, which is {route[-1]}"
             listed = ", ".join(other[-1] for other in others) or "none"
         else:
-            what, listed = (
-                f"it was given {self._describe(route)}",
-                "; ".join(map(self._describe, others)),
-            )
+            what, listed = (f"it was given {self._describe(route)}", "; ".join(map(self._describe, others)))
         return InputError(
             f"the saved module was not compiled for this: {what}. It holds: {listed}. "
             "Compile the model, run it on such inputs, and save it again"

@@ -13,15 +13,10 @@ from .dtypes import Array, DType
 from .errors import ModelError
 from .ir import Buffer, Expr
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
 """Elements in the largest temporary worth making."""
 
-UFUNCS: dict[str, np.ufunc] = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "max": np.maximum,
-    "min": np.minimum,
-}
+UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 class Evaluator:
@@ -62,10 +57,7 @@ class Evaluator:
         is_sum = tensor.reduction is not None and tensor.reduction.kind == "sum"
         if is_sum and isinstance(element, ir.Apply) and element.op == "mul":
             factors = element.args  # type: ignore[assignment]
-        spans = [
-            [a for a, i in enumerate(index) if i in used]
-            for used in (set(ir.walk(f)) for f in factors)
-        ]
+        spans = [[a for a, i in enumerate(index) if i in used] for used in (set(ir.walk(f)) for f in factors)]
         widest = max(spans, key=lambda axes: math.prod(len(box[a]) for a in axes))
         divisible = [a for a in widest if a < tensor.rank and len(box[a]) > 1]
         if divisible and math.prod(len(box[a]) for a in widest) > _CHUNK:
@@ -74,16 +66,12 @@ class Evaluator:
                 self._fill(tensor, [*box[:axis], part, *box[axis + 1 :]], out)
             return
 
-        scope = _Box(
-            self, {i: (a, box[a]) for a, i in enumerate(index) if isinstance(i, ir.Var)}, len(box)
-        )
+        scope = _Box(self, {i: (a, box[a]) for a, i in enumerate(index) if isinstance(i, ir.Var)}, len(box))
         sizes = [len(span) for span in box]
         kept, reduced = range(tensor.rank), tuple(range(tensor.rank, len(box)))
         values = [scope.value(factor) for factor in factors]
         if len(factors) == 2 and all(sizes[a] == 1 or a in spans[0] + spans[1] for a in reduced):
-            result = _contract(
-                values, list(kept), exact=max(max(-f.lo, f.hi) for f in factors) < 1 << 16
-            )
+            result = _contract(values, list(kept), exact=max(max(-f.lo, f.hi) for f in factors) < 1 << 16)
         elif tensor.reduction:
             terms = scope.value(element)
             terms = np.broadcast_to(terms, (*terms.shape[: tensor.rank], *sizes[tensor.rank :]))
@@ -101,10 +89,7 @@ def _contract(factors: list[Array], kept: list[int], *, exact: bool) -> Array:
     operands: list[Any] = []
     for factor in factors:
         axes = [a for a, n in enumerate(factor.shape) if n > 1]
-        operands += [
-            factor.squeeze().astype(np.float64 if exact else factor.dtype, copy=False),
-            axes,
-        ]
+        operands += [factor.squeeze().astype(np.float64 if exact else factor.dtype, copy=False), axes]
     shape = np.broadcast_shapes(*(factor.shape for factor in factors))[: len(kept)]
     with np.errstate(all="ignore"):
         result = np.einsum(*operands, [a for a in kept if shape[a] > 1], optimize=True)
@@ -138,8 +123,7 @@ class _Box:
                 )
             case ir.Affine():
                 return np.asarray(
-                    sum(self.value(a) * f for a, f in zip(x.args, x.factors, strict=True))
-                    + x.offset
+                    sum(self.value(a) * f for a, f in zip(x.args, x.factors, strict=True)) + x.offset
                 )
             case ir.Load():
                 return self._load(x)
@@ -147,9 +131,7 @@ class _Box:
                 bits = self.value(x.args[0]).astype(x.args[0].dtype.numpy)
                 return ir.perform(x.op, [bits], x.dtype.numpy)
             case ir.Apply():
-                return ir.perform(
-                    x.op, [self.value(arg) for arg in x.args], self.evaluator.numpy(x.dtype)
-                )
+                return ir.perform(x.op, [self.value(arg) for arg in x.args], self.evaluator.numpy(x.dtype))
         raise ModelError(f"`{x}` cannot stand in a compute definition")
 
     def _load(self, load: ir.Load) -> Array:
@@ -163,13 +145,11 @@ class _Box:
                 shape[axis], strides[axis] = len(span), factor
                 offset += span.start * factor
             reach = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
-            _check(
-                offset + sum(min(r, 0) for r in reach), offset + sum(max(r, 0) for r in reach), flat
-            )
+            _check(offset + sum(min(r, 0) for r in reach), offset + sum(max(r, 0) for r in reach), flat)
             bits = flat[offset:].view(f"u{flat.itemsize}")
-            return as_strided(
-                bits, shape, [s * flat.itemsize for s in strides], writeable=False
-            ).view(flat.dtype)
+            return as_strided(bits, shape, [s * flat.itemsize for s in strides], writeable=False).view(
+                flat.dtype
+            )
         if not mask.any():
             return np.zeros(self.ones, flat.dtype)
         positions = np.where(mask, self.value(load.index), 0)

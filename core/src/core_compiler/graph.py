@@ -68,9 +68,7 @@ class Op:
             for x in inputs
         )
         frozen = tuple(sorted((key, _freeze(attr)) for key, attr in attrs.items()))
-        shape, dtype, complete = _infer(
-            self, tuple((v.shape, v.dtype) for v in values), frozen, repr(frozen)
-        )
+        shape, dtype, complete = _infer(self, tuple((v.shape, v.dtype) for v in values), frozen, repr(frozen))
         return Value(self, values, complete, shape, dtype)
 
     def __repr__(self) -> str:
@@ -90,18 +88,11 @@ def _freeze(attr: Any) -> Any:
 
 @lru_cache(maxsize=4096)
 def _infer(
-    op: Op,
-    types: tuple[tuple[Shape, DType], ...],
-    given: tuple[tuple[str, Any], ...],
-    _spelling: str,
+    op: Op, types: tuple[tuple[Shape, DType], ...], given: tuple[tuple[str, Any], ...], _spelling: str
 ) -> tuple[Shape, DType, Mapping[str, Any]]:
     """The result's type, and the attributes with their defaults. `_spelling` tells 0 from -0.0."""
     parameters = inspect.signature(op.define).parameters.values()
-    attrs = {
-        p.name: p.default
-        for p in parameters
-        if p.kind is p.KEYWORD_ONLY and p.default is not p.empty
-    }
+    attrs = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is not p.empty}
     attrs |= dict(given)
     try:
         result = op.define(*(Buffer("x", shape, dtype, "input") for shape, dtype in types), **attrs)
@@ -141,12 +132,7 @@ class Value:
     __array_ufunc__ = None
 
     def __init__(
-        self,
-        op: Op,
-        inputs: tuple[Value, ...],
-        attrs: Mapping[str, Any],
-        shape: Shape,
-        dtype: DType,
+        self, op: Op, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: DType
     ) -> None:
         self.op, self.inputs, self.attrs, self.shape, self.dtype = op, inputs, attrs, shape, dtype
         self.is_constant: bool = op is not INPUT and all(x.is_constant for x in inputs)
@@ -179,6 +165,10 @@ class Value:
             raise ModelError(f"{self} depends on the model's inputs, where a constant is needed")
         return evaluate([self], {})[0] if self._array is None else self._array
 
+    def discard(self) -> None:
+        """Lets go of a constant's elements. Only for a graph that nothing will read again."""
+        self._array = None
+
     def define(self, operands: Sequence[Tensor]) -> Compute | Procedure:
         """This value's definition, over tensors that stand for its inputs."""
         definition = self.op.define(*operands, **self.attrs)
@@ -207,11 +197,7 @@ class Value:
 def constant(data: ArrayLike, dtype: DType | str | None = None) -> Value:
     """A constant value. An array is not copied; Python floats become float32."""
     array = np.asarray(data, DType(dtype).numpy if dtype else None)
-    if (
-        dtype is None
-        and not isinstance(data, np.ndarray | np.generic)
-        and array.dtype == np.float64
-    ):
+    if dtype is None and not isinstance(data, np.ndarray | np.generic) and array.dtype == np.float64:
         array = array.astype(np.float32)
     elif type(data) is float and not DType(array.dtype.name).is_float and array != data:
         raise ModelError(f"{data} is not a value of {dtype}; cast the other operand")
@@ -220,9 +206,7 @@ def constant(data: ArrayLike, dtype: DType | str | None = None) -> Value:
     return value
 
 
-def topological(
-    roots: Iterable[Value], is_leaf: Callable[[Value], bool] = lambda _: False
-) -> list[Value]:
+def topological(roots: Iterable[Value], is_leaf: Callable[[Value], bool] = lambda _: False) -> list[Value]:
     """The roots and what they depend on, up to and including leaves, inputs first."""
     order: dict[Value, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
@@ -237,9 +221,7 @@ def topological(
     return list(order)
 
 
-def evaluate(
-    roots: Sequence[Value], known: Mapping[Value, Array], *, wide: bool = False
-) -> list[Array]:
+def evaluate(roots: Sequence[Value], known: Mapping[Value, Array], *, wide: bool = False) -> list[Array]:
     """Runs the compute definitions in NumPy. `wide` computes float32 values in float64."""
     arrays = dict(known)
     order = topological(roots, lambda v: v in known or v._array is not None)
@@ -335,9 +317,20 @@ class Graph:
             new[old] = value
             readers[value] += before[old]
         outputs = {name: new[value] for name, value in self.outputs.items()}
-        return Graph(
-            self.inputs, outputs, [(new[holds], message) for holds, message in self.checks]
-        )
+        return Graph(self.inputs, outputs, [(new[holds], message) for holds, message in self.checks])
+
+    def copy(self) -> Graph:
+        """The same graph, of values of its own. Constants' arrays are shared."""
+        new = {value: value for value in self.inputs.values()}
+        for old in topological(self.results):
+            if old.op is not INPUT:
+                value = Value(
+                    old.op, tuple(new.get(x, x) for x in old.inputs), old.attrs, old.shape, old.dtype
+                )
+                value.is_constant, value.origin, value._array = old.is_constant, old.origin, old._array
+                new[old] = value
+        outputs = {name: new.get(value, value) for name, value in self.outputs.items()}
+        return Graph(self.inputs, outputs, [(new.get(holds, holds), why) for holds, why in self.checks])
 
     def evaluate(self, inputs: Mapping[str, Array], *, wide: bool = False) -> list[Array]:
         """The outputs according to the compute definitions: slow, and independent of any target."""
@@ -352,10 +345,6 @@ class Graph:
                 names[value] = f"constant{list(value.shape)}"
             elif value not in names:
                 names[value] = f"%{number}"
-                args = [names[x] for x in value.inputs] + [
-                    f"{k}={v!r}" for k, v in value.attrs.items()
-                ]
-                lines.append(
-                    f"%{number}: {value.dtype}{list(value.shape)} = {value.op}({', '.join(args)})"
-                )
+                args = [names[x] for x in value.inputs] + [f"{k}={v!r}" for k, v in value.attrs.items()]
+                lines.append(f"%{number}: {value.dtype}{list(value.shape)} = {value.op}({', '.join(args)})")
         return "\n".join([*lines, f"return {', '.join(names[v] for v in self.outputs.values())}"])

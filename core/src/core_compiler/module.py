@@ -57,9 +57,7 @@ class Module:
     def device(self) -> Device:
         if self._device is None:
             target = self.target
-            self._device = (
-                self._open() if self._open else target.registry.device(target, self.remote)
-            )
+            self._device = self._open() if self._open else target.registry.device(target, self.remote)
         return self._device
 
     @property
@@ -91,9 +89,7 @@ class Module:
                         continue
                     array = converted(name, spec.dtype, array)
                     if array.shape != shape:
-                        raise InputError(
-                            f"input {name!r} must have shape {shape}, not {array.shape}"
-                        )
+                        raise InputError(f"input {name!r} must have shape {shape}, not {array.shape}")
                 flags = array.flags
                 arrays.append(array if flags.c_contiguous and flags.aligned else array.copy())
         except (KeyError, TypeError, IndexError):
@@ -117,15 +113,11 @@ class Module:
 
 def misnamed(inputs: object, names: Sequence[str]) -> InputError:
     if not isinstance(inputs, Mapping):
-        return InputError(
-            f"run() takes a dict of arrays with the keys {names}, not {type(inputs).__name__}"
-        )
+        return InputError(f"run() takes a dict of arrays with the keys {names}, not {type(inputs).__name__}")
     for name in inputs:
         if name not in names:
             return InputError(f"the model has no input {name!r}. {suggest(str(name), names)}")
-    return InputError(
-        f"no array was given for {', '.join(repr(n) for n in names if n not in inputs)}"
-    )
+    return InputError(f"no array was given for {', '.join(repr(n) for n in names if n not in inputs)}")
 
 
 def converted(name: str, dtype: DType, value: ArrayLike) -> Array:

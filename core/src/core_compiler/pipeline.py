@@ -28,9 +28,7 @@ def optimize(graph: Graph, target: Target, precision: Precision | None = None) -
     """The graph after the core's and the plugins' passes, ready to be fused."""
     if strays := [v for v in graph.values() if v.op is INPUT and v not in graph.inputs.values()]:
         raise ModelError(f"the graph reads `{strays[0]}`, which belongs to another graph")
-    offered = (
-        x for _, x in target.registry.collect("passes") if x.key is None or x.key in target.keys
-    )
+    offered = (x for _, x in target.registry.collect("passes") if x.key is None or x.key in target.keys)
     passes = sorted(offered, key=lambda x: (-x.priority, x.name))
 
     def run(phase: Phase, graph: Graph) -> Graph:
@@ -101,9 +99,7 @@ class Lowering:
         if isinstance(preferred, str):
             selection.notes.append(preferred)
         for kernel in selection.kernels:
-            kernel.name = (
-                f"{re.sub('[^a-z0-9]+', '_', f'k_{workload.op}'.lower())[:40]}_{self._names}"
-            )
+            kernel.name = f"{re.sub('[^a-z0-9]+', '_', f'k_{workload.op}'.lower())[:40]}_{self._names}"
             self._names += 1
         return selection
 
@@ -118,17 +114,12 @@ class Lowering:
                 break
             except KernelRejectedError as rejection:
                 self._reschedule(rejection)
-        return Program(self.target.to_dict(), layout, artifact, pack(weights), self.report())
+        report = self.report()
+        return Program(self.target.to_dict(), layout, artifact, pack(weights), report)
 
     def _reschedule(self, rejection: KernelRejectedError) -> None:
-        (old,) = (
-            s
-            for s in self.selections
-            if any(kernel.name == rejection.kernel for kernel in s.kernels)
-        )
-        self._rejected[old.workload.key].append(
-            (Choice(old.candidate.name, old.config), rejection.reason)
-        )
+        (old,) = (s for s in self.selections if any(kernel.name == rejection.kernel for kernel in s.kernels))
+        self._rejected[old.workload.key].append((Choice(old.candidate.name, old.config), rejection.reason))
         new = self._select(old.workload)
         self.scheduled = [
             (group, new if selection is old else selection) for group, selection in self.scheduled
@@ -136,11 +127,7 @@ class Lowering:
 
     def _check_size(self, layout: Plan) -> None:
         machine = self.target.machine
-        sizes = [
-            layout.arena_bytes,
-            *layout.constants,
-            *(x.nbytes for x in layout.inputs + layout.outputs),
-        ]
+        sizes = [layout.arena_bytes, *layout.constants, *(x.nbytes for x in layout.inputs + layout.outputs)]
         for what, used, limit in (
             ("in one buffer", max(sizes), machine.max_buffer_bytes),
             ("in all", sum(sizes), machine.max_total_bytes),

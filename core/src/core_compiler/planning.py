@@ -13,7 +13,7 @@ from .dispatcher import Selection
 from .dtypes import Array, aligned_empty
 from .errors import ModelError
 from .evaluator import Evaluator
-from .graph import Graph, Value
+from .graph import Graph, Value, topological
 from .ir import Buffer
 from .passes import Group
 from .program import Plan, Ref, Step, TensorSpec
@@ -36,9 +36,7 @@ class Arena:
         nbytes = _aligned(nbytes)
         for number, (start, stop) in enumerate(self._holes):
             if stop - start >= nbytes or stop == self.size:
-                self._holes[number : number + 1] = [(start + nbytes, stop)] * (
-                    start + nbytes < stop
-                )
+                self._holes[number : number + 1] = [(start + nbytes, stop)] * (start + nbytes < stop)
                 break
         else:
             start = self.size
@@ -82,6 +80,23 @@ def pack_weights(weights: Sequence[Weight]) -> tuple[Array, ...]:
     return constants
 
 
+def pack_and_discard(weights: Sequence[Weight]) -> tuple[Array, ...]:
+    """Packs the weights, letting go of each constant of the graph after the last weight made from it.
+
+    The largest go first, so that their temporaries are gone before the packed block has filled.
+    """
+    constants = allocate_constants([weight.buffer.nbytes for weight in weights])
+    jobs = sorted(zip(weights, constants, strict=True), key=lambda job: -job[1].size)
+    needs = [topological(value for _, value in weight.sources) for weight, _ in jobs]
+    last = {value: number for number, values in enumerate(needs) for value in values}
+    for number, (weight, memory) in enumerate(jobs):
+        weight.write(memory)
+        for value in needs[number]:
+            if last[value] == number:
+                value.discard()
+    return constants
+
+
 def _leaves(buffer: Buffer) -> list[Buffer]:
     """The workload's own buffers from which a constant buffer derives."""
     if isinstance(buffer, Stage):
@@ -92,9 +107,7 @@ def _leaves(buffer: Buffer) -> list[Buffer]:
 
 def plan(graph: Graph, scheduled: Sequence[tuple[Group, Selection]]) -> tuple[Plan, list[Weight]]:
     """The plan for running the groups in order, and how to make each of its constants."""
-    refs: dict[Hashable, Ref] = {
-        v: Ref("input", n, v.nbytes) for n, v in enumerate(graph.inputs.values())
-    }
+    refs: dict[Hashable, Ref] = {v: Ref("input", n, v.nbytes) for n, v in enumerate(graph.inputs.values())}
     refs |= {value: Ref("output", n, value.nbytes) for n, value in enumerate(graph.results)}
     weights: list[Weight] = []
     launches = []
@@ -123,9 +136,7 @@ def plan(graph: Graph, scheduled: Sequence[tuple[Group, Selection]]) -> tuple[Pl
             if name not in refs:
                 refs[name] = Ref("arena", arena.take(max(nbytes, 1)), nbytes)
                 dying[last_use[name]].append(refs[name])
-        steps.append(
-            Step(kernel.name, tuple(refs[name] for name, _ in uses), kernel.tasks, kernel.threads)
-        )
+        steps.append(Step(kernel.name, tuple(refs[name] for name, _ in uses), kernel.tasks, kernel.threads))
         for ref in dying.pop(number, []):
             arena.release(ref.at, max(ref.nbytes, 1))
 
@@ -159,6 +170,4 @@ def allocate_constants(sizes: Sequence[int]) -> tuple[Array, ...]:
         raise ModelError(
             f"the model's constants take {total:,} bytes, for which this machine lacks the memory"
         ) from None
-    return tuple(
-        block[start : start + nbytes] for start, nbytes in zip(offsets, sizes, strict=True)
-    )
+    return tuple(block[start : start + nbytes] for start, nbytes in zip(offsets, sizes, strict=True))

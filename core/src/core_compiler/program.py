@@ -110,14 +110,10 @@ class Report:
                 lines.append(f"    from {', '.join(map(repr, group.nodes))}")
             lines.append(f"    runs {group.implementation}({config}) of plugin {group.plugin}")
             lines += [
-                f"      {f.name} ({f.plugin}) {f.outcome}"
-                for f in group.fates
-                if f.outcome != "chosen"
+                f"      {f.name} ({f.plugin}) {f.outcome}" for f in group.fates if f.outcome != "chosen"
             ]
             lines += [f"    note: {note}" for note in group.notes]
-        fallen = [
-            str(n) for n, group in enumerate(self.groups) if group.implementation == "default"
-        ]
+        fallen = [str(n) for n, group in enumerate(self.groups) if group.implementation == "default"]
         return "\n".join([*lines, "", f"on the default schedule: {', '.join(fallen) or 'none'}"])
 
 

@@ -61,9 +61,7 @@ def device_key(target: Target) -> str:
 
 
 def code_digest(kernels: Iterable[Kernel]) -> str:
-    text = "\n".join(
-        f"{replace(kernel, name='')} {sorted(kernel.hints.items())}" for kernel in kernels
-    )
+    text = "\n".join(f"{replace(kernel, name='')} {sorted(kernel.hints.items())}" for kernel in kernels)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -89,16 +87,12 @@ def read_records(path: Path) -> list[Record]:
                 and isinstance(fields.get("version"), int)
                 and fields["version"] > VERSION
             ):
-                raise FileError(
-                    f"{path}:{number} has format {fields['version']}; upgrade core-compiler"
-                )
+                raise FileError(f"{path}:{number} has format {fields['version']}; upgrade core-compiler")
             records.append(Record.model_validate(fields))
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             detail = (
-                f"{problem['loc'][0]}: {problem['msg']}"
-                if problem["loc"]
-                else "it is not one JSON object"
+                f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else "it is not one JSON object"
             )
             raise FileError(f"{path}:{number} is not a tuning record ({detail})") from None
     return records
@@ -124,8 +118,7 @@ def is_current(record: Record, workload: Workload) -> bool:
             if record.config in candidate.schedule.space(workload):
                 try:
                     return (
-                        code_digest(build_kernels(workload, candidate.schedule, record.config))
-                        == record.code
+                        code_digest(build_kernels(workload, candidate.schedule, record.config)) == record.code
                     )
                 except ScheduleError:
                     return False
@@ -148,18 +141,12 @@ class RecordChooser:
         if known and not ours:
             return f"its records are for another device ({known[-1].device}) and were not applied"
         faulty = {record.code for record in ours if record.status in ("wrong", "crash")}
-        timed = [
-            x for x in ours if x.status == "ok" and x.time is not None and x.code not in faulty
-        ]
+        timed = [x for x in ours if x.status == "ok" and x.time is not None and x.code not in faulty]
         if not timed:
             return None
-        best = next((x for x in reversed(timed) if x.final), None) or min(
-            timed, key=lambda x: x.time or 0
-        )
+        best = next((x for x in reversed(timed) if x.final), None) or min(timed, key=lambda x: x.time or 0)
         if not is_current(best, workload):
-            problem = (
-                f"{best.schedule} has changed since it was tuned, so its record was not applied"
-            )
+            problem = f"{best.schedule} has changed since it was tuned, so its record was not applied"
             warnings.warn(f"{problem}; tune again", stacklevel=1)
             return problem
         return best.choice

@@ -51,9 +51,7 @@ class Registry:
         self._collected: dict[str, list[tuple[Plugin, Any]]] = {}
         self._lock = threading.RLock()
         self.plugins: dict[str, Plugin] = {}
-        for entry in sorted(
-            entry_points(group=GROUP) if discover else (), key=lambda e: (e.name, e.value)
-        ):
+        for entry in sorted(entry_points(group=GROUP) if discover else (), key=lambda e: (e.name, e.value)):
             self._add(_described(entry), entry.load)
         for given in plugins:
             name = getattr(given, "__name__", type(given).__name__)
@@ -83,20 +81,13 @@ class Registry:
             known = [name for name, hook in vars(self._manager.hook).items() if hook.has_spec()]
             for hook in self._manager.get_hookcallers(loaded) or ():
                 if not hook.has_spec():
-                    raise PluginError(
-                        f"there is no hook {hook.name!r}. {suggest(hook.name, known)}"
-                    )
+                    raise PluginError(f"there is no hook {hook.name!r}. {suggest(hook.name, known)}")
         except (Exception, SystemExit) as error:
             plugin.problem = _cause("loading it", error)
 
     def _implementations(self, hook: str) -> list[tuple[Plugin, pluggy.HookImpl]]:
-        found = [
-            (self.plugins[x.plugin_name], x)
-            for x in getattr(self._manager.hook, hook).get_hookimpls()
-        ]
-        return sorted(
-            (pair for pair in found if not pair[0].problem), key=lambda pair: pair[0].name
-        )
+        found = [(self.plugins[x.plugin_name], x) for x in getattr(self._manager.hook, hook).get_hookimpls()]
+        return sorted((pair for pair in found if not pair[0].problem), key=lambda pair: pair[0].name)
 
     def collect(self, hook: str) -> list[tuple[Plugin, Any]]:
         """Everything that working plugins offer through a hook that lists things."""
@@ -108,9 +99,7 @@ class Registry:
                         offers += [(plugin, x) for x in _listed(hook, implementation.function())]
                     except (Exception, SystemExit) as error:
                         plugin.problem = _cause(f"its {hook} hook", error)
-                        warnings.warn(
-                            f"plugin {plugin.name} is disabled: {plugin.problem}", stacklevel=2
-                        )
+                        warnings.warn(f"plugin {plugin.name} is disabled: {plugin.problem}", stacklevel=2)
                 self._collected[hook] = offers
         return [(plugin, x) for plugin, x in self._collected[hook] if not plugin.problem]
 
@@ -125,9 +114,7 @@ class Registry:
     def owners(self, kind: str) -> list[Plugin]:
         """The working plugins that define a kind. There should be one."""
         return [
-            plugin
-            for plugin, x in self.collect("targets")
-            if isinstance(x, TargetKind) and x.name == kind
+            plugin for plugin, x in self.collect("targets") if isinstance(x, TargetKind) and x.name == kind
         ]
 
     def kind(self, name: str) -> TargetKind:
@@ -138,14 +125,10 @@ class Registry:
         if owners:
             return self.kinds[name]
         if name in self.plugins and self.plugins[name].problem:
-            raise PluginError(
-                f"the {name} plugin is installed but broken: {self.plugins[name].problem}"
-            )
+            raise PluginError(f"the {name} plugin is installed but broken: {self.plugins[name].problem}")
         known = {x.name: x for _, x in self.collect("targets") if isinstance(x, KnownTarget)}
         if name in known:
-            raise TargetError(
-                f"the target {name!r} is not installed; install {known[name].distribution}"
-            )
+            raise TargetError(f"the target {name!r} is not installed; install {known[name].distribution}")
         hint = suggest(name, {*self.kinds, *self.tags, *known})
         raise TargetError(f"there is no target {name!r}. {hint}{self._broken()}")
 
@@ -162,15 +145,11 @@ class Registry:
                     continue
                 args = {"key": key, "target": target, "remote": remote}
                 try:
-                    found = implementation.function(
-                        *(args[name] for name in implementation.argnames)
-                    )
+                    found = implementation.function(*(args[name] for name in implementation.argnames))
                 except Error:
                     raise
                 except Exception as error:
-                    raise PluginError(
-                        f"plugin {plugin.name}: {_cause(f'its {hook} hook', error)}"
-                    ) from error
+                    raise PluginError(f"plugin {plugin.name}: {_cause(f'its {hook} hook', error)}") from error
                 if found is not None:
                     return found
         if remote:
@@ -180,9 +159,7 @@ class Registry:
         )
 
     def _broken(self) -> str:
-        return "".join(
-            f" Plugin {p.name} is broken: {p.problem}" for p in self.plugins.values() if p.problem
-        )
+        return "".join(f" Plugin {p.name} is broken: {p.problem}" for p in self.plugins.values() if p.problem)
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -219,9 +196,7 @@ def _check_api(api: tuple[int, int] | None) -> None:
         )
     if not api[0] <= hooks.API <= api[1]:
         older = "core-compiler" if api[0] > hooks.API else "the plugin"
-        raise PluginError(
-            f"it needs API {api[0]} to {api[1]}, and the core has {hooks.API}; upgrade {older}"
-        )
+        raise PluginError(f"it needs API {api[0]} to {api[1]}, and the core has {hooks.API}; upgrade {older}")
 
 
 def _listed(hook: str, offers: Any) -> list[object]:
@@ -236,18 +211,12 @@ def _listed(hook: str, offers: Any) -> list[object]:
     listed = list(offers or ())
     for offer in listed:
         if not any(base.__name__ in expected for base in type(offer).__mro__):
-            raise PluginError(
-                f"its {hook} hook must give {expected[0]} objects, not {type(offer).__name__}"
-            )
+            raise PluginError(f"its {hook} hook must give {expected[0]} objects, not {type(offer).__name__}")
     return listed
 
 
 def _cause(doing: str, error: BaseException) -> str:
-    return (
-        str(error)
-        if isinstance(error, Error)
-        else f"{doing} raised {type(error).__name__}: {error}"
-    )
+    return str(error) if isinstance(error, Error) else f"{doing} raised {type(error).__name__}: {error}"
 
 
 def targets() -> list[TargetKind]:

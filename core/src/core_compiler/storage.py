@@ -164,7 +164,5 @@ def _read(file: IO[bytes], path: Path) -> tuple[dict[str, Any], list[Program], F
     except (FileError, MemoryError):
         raise
     except Exception as error:  # zipfile has no one error for a damaged archive
-        raise FileError(
-            f"{path} is damaged, or is not a saved module ({error}); compile it again"
-        ) from None
+        raise FileError(f"{path} is damaged, or is not a saved module ({error}); compile it again") from None
     return manifest.target, programs, manifest.flow

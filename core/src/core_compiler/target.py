@@ -32,11 +32,7 @@ class Options(pydantic.BaseModel):
     """The options of every kind. A kind subclasses this to add its own; `a_b` is spelt `-a-b`."""
 
     model_config = pydantic.ConfigDict(
-        frozen=True,
-        extra="forbid",
-        defer_build=True,
-        coerce_numbers_to_str=True,
-        protected_namespaces=(),
+        frozen=True, extra="forbid", defer_build=True, coerce_numbers_to_str=True, protected_namespaces=()
     )
 
     device: str | None = None
@@ -88,9 +84,7 @@ class Target:
         from .registry import Registry
 
         if isinstance(spec, Target):
-            return (
-                spec if registry in (None, spec.registry) else cls.parse(spec.to_dict(), registry)
-            )
+            return spec if registry in (None, spec.registry) else cls.parse(spec.to_dict(), registry)
         registry = registry or Registry.installed()
         fields = _fields(spec)
         name = fields.pop("kind", None) or fields.pop("tag", None)
@@ -124,20 +118,12 @@ class Target:
         return {x.name: x for x in sorted(usable, key=lambda x: -self.keys.index(x.key))}
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "kind": self.kind.name,
-            **self.options.model_dump(mode="json", exclude_defaults=True),
-        }
+        return {"kind": self.kind.name, **self.options.model_dump(mode="json", exclude_defaults=True)}
 
     def __str__(self) -> str:
         options = self.options.model_dump(mode="json", exclude_defaults=True)
-        texts = {
-            key: ",".join(map(str, x)) if isinstance(x, list) else str(x)
-            for key, x in options.items()
-        }
-        return shlex.join(
-            [self.kind.name, *(f"-{_spelt(key)}={text}" for key, text in texts.items())]
-        )
+        texts = {key: ",".join(map(str, x)) if isinstance(x, list) else str(x) for key, x in options.items()}
+        return shlex.join([self.kind.name, *(f"-{_spelt(key)}={text}" for key, text in texts.items())])
 
     def __repr__(self) -> str:
         return f"Target.parse({str(self)!r})"
@@ -160,9 +146,7 @@ def _fields(spec: object) -> dict[str, Any]:
 
 
 def _words(words: list[str]) -> dict[str, Any]:
-    fields: dict[str, Any] = (
-        {"kind": words.pop(0)} if words and not words[0].startswith("-") else {}
-    )
+    fields: dict[str, Any] = {"kind": words.pop(0)} if words and not words[0].startswith("-") else {}
     while words:
         word = words.pop(0)
         key, equals, value = word.lstrip("-").partition("=")

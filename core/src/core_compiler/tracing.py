@@ -151,12 +151,7 @@ class Trace:
         return self._answers[question]
 
     def iterate(
-        self,
-        loop: Loop,
-        question: Value,
-        state: Sequence[Value],
-        reason: str,
-        live: Iterable[Value],
+        self, loop: Loop, question: Value, state: Sequence[Value], reason: str, live: Iterable[Value]
     ) -> tuple[Array, list[Value]]:
         """`ask` at the head of a loop. Gives also the values that stand for `state` from here on.
 
@@ -174,9 +169,7 @@ class Trace:
         writes |= dict(zip(names, values, strict=True))
         answer = self._answer(question, names[0], writes, reason)
         self._homes = kept
-        return answer, [
-            self._leaf(n, x.shape, x.dtype) for n, x in zip(names[1:], state, strict=True)
-        ]
+        return answer, [self._leaf(n, x.shape, x.dtype) for n, x in zip(names[1:], state, strict=True)]
 
     def _arguments(self) -> list[Argument]:
         arguments: list[Argument] = []
@@ -184,9 +177,7 @@ class Trace:
         for number, (x, shape) in enumerate(zip(self._parameters, shapes, strict=True)):
             if shape is not None and x.sequence:
                 names = (part_name(self._parameters, number, n) for n in range(len(shape)))
-                arguments.append(
-                    [self._leaf(n, s, x.dtype) for n, s in zip(names, shape, strict=True)]
-                )
+                arguments.append([self._leaf(n, s, x.dtype) for n, s in zip(names, shape, strict=True)])
             else:
                 arguments.append(None if shape is None else self._leaf(x.name, shape, x.dtype))
         return arguments

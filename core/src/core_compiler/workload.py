@@ -39,8 +39,7 @@ class Workload:
     def key(self) -> str:
         """Equal for workloads that compute the same thing from different data."""
         names = {
-            x: f"{x.dtype}{x.shape}{x.is_constant}{scalar(x)!r}#{n}"
-            for n, x in enumerate(self.group.inputs)
+            x: f"{x.dtype}{x.shape}{x.is_constant}{scalar(x)!r}#{n}" for n, x in enumerate(self.group.inputs)
         }
         lines = []
         for n, member in enumerate(self.group.members):
@@ -104,9 +103,7 @@ class Workload:
         # Fusion has made sure that the epilogue reads the op's result only at the matching index.
         tensors = {self.group.anchor: _filled(self.shape, value)}
         for member in self._epilogue:
-            tensors[member] = member.define(
-                [tensors.get(x) or self._tensors[x] for x in member.inputs]
-            )
+            tensors[member] = member.define([tensors.get(x) or self._tensors[x] for x in member.inputs])
         return ir.ravel(place, self.output.shape), tensors[self.group.root].at(place)
 
     def store(self, k: Builder, index: IndexLike, value: Expr, mask: Expr | None = None) -> None:
@@ -121,9 +118,7 @@ class Workload:
         if isinstance(self.definition, Procedure):
             return 0
         steps = [*(stage.definition for stage in self.definition.stages), self.definition]
-        return sum(
-            s.size * (math.prod(s.extents) * _weight(s) if s.reduction else 1) for s in steps
-        )
+        return sum(s.size * (math.prod(s.extents) * _weight(s) if s.reduction else 1) for s in steps)
 
     def __str__(self) -> str:
         operands = ", ".join(f"{x.dtype}{list(x.shape)}" for x in self.group.anchor.inputs)

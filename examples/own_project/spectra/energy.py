@@ -10,9 +10,7 @@ from core_compiler import ir
 def energy(frames):
     """The sum of squares of each row."""
     count, length = frames.shape
-    return cc.Compute(
-        (count,), lambda i, r: frames[i, r] * frames[i, r], cc.Reduction("sum", (length,))
-    )
+    return cc.Compute((count,), lambda i, r: frames[i, r] * frames[i, r], cc.Reduction("sum", (length,)))
 
 
 def check(w):

@@ -50,9 +50,7 @@ class Contraction:
             return b[(*ops.broadcast_index(leading(batch, 0)[:-1], b.shape[:-2]), *r, n)]
 
         batches, rows = math.prod(shape[:split]), math.prod(shape[split:])
-        return cls(
-            batches, rows, columns, a.shape[-1:], left, right, lambda i, m, n: (*leading(i, m), n)
-        )
+        return cls(batches, rows, columns, a.shape[-1:], left, right, lambda i, m, n: (*leading(i, m), n))
 
     @classmethod
     def conv(

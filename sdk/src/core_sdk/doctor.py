@@ -62,9 +62,7 @@ def diagnose(registry: cc.Registry | None = None) -> Diagnosis:
             absent = isinstance(error, cc.DeviceError | cc.TargetError)
             problem = str(error) if isinstance(error, cc.Error) else repr(error)
             targets.append(Health(name, owner.name, problem=problem))
-            findings.append(
-                Finding(owner.name, f"{name} cannot run here: {problem}", "", not absent)
-            )
+            findings.append(Finding(owner.name, f"{name} cannot run here: {problem}", "", not absent))
     return Diagnosis(cc.API, list(registry.plugins.values()), targets, findings)
 
 

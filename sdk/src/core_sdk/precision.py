@@ -65,8 +65,7 @@ def _stored_in_half(
         chosen |= {
             group.root
             for group in groups
-            if factors[group.anchor]
-            and all(x.op is ops.pool or factors[x] for x in readers[group.root])
+            if factors[group.anchor] and all(x.op is ops.pool or factors[x] for x in readers[group.root])
         }
     exact = {*graph.inputs.values(), *map(_viewed, graph.results)}
     return {x for x in chosen - exact if x.dtype is DType.FLOAT32 and not x.is_constant}

@@ -51,9 +51,7 @@ class Probe(cc.Codegen):
             args = (self._place(*use, group) for use in zip(names, step.args, strict=True))
             steps.append(replace(step, args=tuple(args)))
         copy = _copier(self.size, target.machine)
-        host_in, arena, host_out = (
-            cc.Ref(space, 0, self.size) for space in ("input", "arena", "output")
-        )
+        host_in, arena, host_out = (cc.Ref(space, 0, self.size) for space in ("input", "arena", "output"))
         fill, dump = (
             cc.Step(copy.name, args, copy.tasks, copy.threads)
             for args in ((host_in, arena), (arena, host_out))
@@ -115,10 +113,7 @@ class Probe(cc.Codegen):
             elif (stray := changed[(changed < 0) | (changed >= slot.nbytes)]).size:
                 what = "result" if isinstance(name, cc.Value) else "workspace"
                 reach = f"bytes {stray[0]} to {stray[-1]}"
-                yield (
-                    slot.writer,
-                    f"overrun: it wrote {reach} of its {what}, which has {slot.nbytes}",
-                )
+                yield (slot.writer, f"overrun: it wrote {reach} of its {what}, which has {slot.nbytes}")
 
 
 def _typed(data: Array, value: cc.Value) -> Array:

@@ -78,9 +78,7 @@ class _Net:
         return self.node("Add", y, self.uniform((outputs,), -0.1, 0.1))
 
     def classify(self, x: str, channels: int, classes: int) -> str:
-        return self.dense(
-            self.node("Flatten", self.node("GlobalAveragePool", x)), channels, classes
-        )
+        return self.dense(self.node("Flatten", self.node("GlobalAveragePool", x)), channels, classes)
 
     def finish(self, title: str, shape: Shape, result: str, result_shape: Shape) -> onnx.ModelProto:
         from onnx import TensorProto, helper, numpy_helper
@@ -156,9 +154,7 @@ def encoder(
 
     def split(y: str, order: list[int]) -> str:
         shape = net.constant([1, tokens, heads, width // heads], np.int64)
-        return net.node(
-            "Transpose", net.node("Reshape", net.dense(y, width, width), shape), perm=order
-        )
+        return net.node("Transpose", net.node("Reshape", net.dense(y, width, width), shape), perm=order)
 
     def add_and_normalise(y: str, z: str) -> str:
         scale, bias = net.uniform((width,), 0.8, 1.2), net.uniform((width,), -0.1, 0.1)
@@ -167,9 +163,7 @@ def encoder(
     for _ in range(layers):
         scores = net.node("MatMul", split(x, [0, 2, 1, 3]), split(x, [0, 2, 3, 1]))
         shares = net.node("Softmax", net.node("Div", scores, net.constant((width // heads) ** 0.5)))
-        y = net.node(
-            "Transpose", net.node("MatMul", shares, split(x, [0, 2, 1, 3])), perm=[0, 2, 1, 3]
-        )
+        y = net.node("Transpose", net.node("MatMul", shares, split(x, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
         y = net.node("Reshape", y, net.constant([1, tokens, width], np.int64))
         x = add_and_normalise(x, net.dense(y, width, width))
         y = net.node("Gelu", net.dense(x, width, 4 * width))

@@ -64,9 +64,7 @@ def gather(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
         name = max((x for x in names if argument.startswith(f"{x}=")), key=len, default=None)
         if name is None and "=" in argument and not Path(argument).exists():
             stranger = argument.partition("=")[0]
-            raise cc.InputError(
-                f"the model has no input {stranger!r}. {cc.suggest(stranger, names)}"
-            )
+            raise cc.InputError(f"the model has no input {stranger!r}. {cc.suggest(stranger, names)}")
         path = Path(argument if name is None else argument[len(name) + 1 :])
         arrays = read(path)
         if name is not None:

@@ -29,9 +29,7 @@ class MissingToolError(cc.DeviceError):
     """A bundle has not been fetched. `sdk fetch` learns from this what a target needs."""
 
     def __init__(self, bundle: Bundle, target: str) -> None:
-        super().__init__(
-            f"{bundle.summary} is not installed; run `sdk fetch {shlex.quote(target)}`"
-        )
+        super().__init__(f"{bundle.summary} is not installed; run `sdk fetch {shlex.quote(target)}`")
         self.bundle = bundle
 
 
@@ -86,9 +84,7 @@ class Bundle:
             (folder / "partial").mkdir(parents=True)
         (work / "status").touch()
         mirror = os.environ.get("CORE_DEBIAN_MIRROR", _MIRROR)
-        (work / "sources.list").write_text(
-            f"deb [signed-by={_KEYRING}] {mirror} {self.suite} main\n"
-        )
+        (work / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} {self.suite} main\n")
         (work / "apt.conf").write_text("#clear APT::Update;\n#clear APT::Architectures;\n")
         settings = {
             "Dir::State": work,
@@ -100,12 +96,7 @@ class Bundle:
             "Acquire::Retries": 3,
             "Debug::NoLocking": 1,
         } | ({"APT::Architecture": self.arch} if self.arch else {})
-        apt = [
-            "apt-get",
-            "-qqy",
-            f"-c={work}/apt.conf",
-            *(f"-o{k}={v}" for k, v in settings.items()),
-        ]
+        apt = ["apt-get", "-qqy", f"-c={work}/apt.conf", *(f"-o{k}={v}" for k, v in settings.items())]
         closure = ["install", "--download-only", "--no-install-recommends"]
         self._call([*apt, "update", "--error-on=any"], work)
         self._call([*apt, *(closure if self.sysroot else ["download"]), *self.packages], archives)
@@ -115,12 +106,7 @@ class Bundle:
         (root / "usr/lib").mkdir(parents=True)
         (root / "lib").symlink_to("usr/lib")
         script = 'deb=$1; shift; dpkg-deb --fsys-tarfile "$deb" | tar -x "$@"'
-        flags = [
-            "--no-same-owner",
-            "--keep-directory-symlink",
-            "--exclude=./usr/share",
-            "--wildcards",
-        ]
+        flags = ["--no-same-owner", "--keep-directory-symlink", "--exclude=./usr/share", "--wildcards"]
         for package in packages:
             self._call(["sh", "-c", script, "sh", str(package), *flags, *self.keep], root)
         for link in root.rglob("*"):
@@ -138,9 +124,7 @@ class Bundle:
             )
 
 
-def provide(
-    target: cc.TargetLike, announce: Callable[[Bundle], None] = lambda _: None
-) -> cc.Device:
+def provide(target: cc.TargetLike, announce: Callable[[Bundle], None] = lambda _: None) -> cc.Device:
     """Fetches whatever a target lacks to run a program here, and gives its device."""
     from .doctor import probe
 

@@ -66,9 +66,7 @@ def relative_error(found: Array, expected: Array) -> float:
 
 def best_reference(model: object) -> Reference:
     """ONNX Runtime if it is installed, since the `onnx` package's own evaluator is slow."""
-    is_onnx = (
-        str(model).lower().endswith(".onnx") if _is_path(model) else hasattr(model, "opset_import")
-    )
+    is_onnx = str(model).lower().endswith(".onnx") if _is_path(model) else hasattr(model, "opset_import")
     if not is_onnx:
         return "definitions"
     return "onnxruntime" if importlib.util.find_spec("onnxruntime") else "onnx"
@@ -151,11 +149,7 @@ def _tolerance(dtypes: Iterable[str]) -> float:
 
 
 def _blame(
-    model: object,
-    probe: Probe,
-    inputs: Mapping[str, Array],
-    expected: list[Array],
-    tolerance: float,
+    model: object, probe: Probe, inputs: Mapping[str, Array], expected: list[Array], tolerance: float
 ) -> str:
     """Where the fault lies when no kernel has it: at the last stage whose result is still right."""
 
@@ -186,9 +180,7 @@ def _first_divergence(probe: Probe) -> Divergence | None:
         allowed = 1e-2 if group.root.dtype.size == 1 else _tolerance(dtypes)
         if group in overruns or error > allowed:
             missed = np.count_nonzero(probe.untouched(group.root))
-            problem = (
-                f"{missed} elements were never written" if error == np.inf and missed else None
-            )
+            problem = f"{missed} elements were never written" if error == np.inf and missed else None
             problem = overruns.get(group) or problem or f"its relative error is {error:.2g}"
             return Divergence(number, probe.program.report.groups[number], problem)
     return None

@@ -58,9 +58,7 @@ def _weighted(terms: Sequence[tuple[float, Expr]]) -> Expr:
 def _input_line(values: Sequence[Expr]) -> list[Expr]:
     line = []
     for row in _matrices(len(values) - 2)[0].tolist():
-        even, odd = (
-            [(f, x) for f, x in zip(row[n::2], values[n::2], strict=True) if f] for n in (0, 1)
-        )
+        even, odd = ([(f, x) for f, x in zip(row[n::2], values[n::2], strict=True) if f] for n in (0, 1))
         halves = []
         for half in filter(None, (even, odd)):
             lead = half[-1][0]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from ..dtypes import DType
 from ..errors import ScheduleError
@@ -16,17 +17,19 @@ from .nodes import Affine, Apply, Const, Expr, Index, IndexLike, Lane, Var, inte
 Terms = dict[Expr, int]
 
 
+@lru_cache(maxsize=4096)
 def literal(value: int) -> Expr:
     return intern(Const, int(value), DType.INDEX)
 
 
+@lru_cache(maxsize=64)
 def lane(lanes: int) -> Expr:
     """0, 1, ..., lanes - 1. Add it to an index to read, compute or write a vector."""
     return intern(Lane, lanes) if lanes > 1 else literal(0)
 
 
 def as_index(index: IndexLike) -> Index:
-    parts = index if isinstance(index, Sequence) else (index,)
+    parts = (index,) if isinstance(index, (Expr, int)) or not isinstance(index, Sequence) else index
     return tuple(
         (part if part.dtype is DType.INDEX else part.cast(DType.INDEX))
         if isinstance(part, Expr)
@@ -37,9 +40,7 @@ def as_index(index: IndexLike) -> Index:
 
 def counters(shape: Iterable[int]) -> Index:
     """A fresh symbolic index into `shape`."""
-    return tuple(
-        Var.counter(f"i{n}", size) if size != 1 else literal(0) for n, size in enumerate(shape)
-    )
+    return tuple(Var.counter(f"i{n}", size) if size != 1 else literal(0) for n, size in enumerate(shape))
 
 
 def terms_of(x: Expr) -> tuple[Terms, int]:
@@ -61,17 +62,14 @@ def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
             offset += part.lo * factor
         else:
             terms[part] = terms.get(part, 0) + factor
-    ordered = sorted(
-        ((a, f) for a, f in terms.items() if f), key=lambda t: (-abs(t[1]), t[0].lanes, t[0].serial)
-    )
+    ordered = sorted([(-abs(f), a.lanes, a.serial, a, f) for a, f in terms.items() if f])
     if not ordered:
         return literal(offset)
-    if len(ordered) == 1:
-        if ordered[0][1] == 1 and offset == 0:
-            return ordered[0][0]
-    elif rejoined := _rejoin_digits(dict(ordered)):
+    _, _, _, atoms, factors = zip(*ordered, strict=True)
+    if factors == (1,) and offset == 0:
+        return ordered[0][3]
+    if len(atoms) > 1 and (rejoined := _rejoin_digits(dict(zip(atoms, factors, strict=True)))):
         return linear(rejoined, offset)
-    atoms, factors = zip(*ordered, strict=True)
     return intern(Affine, atoms, factors, offset)
 
 

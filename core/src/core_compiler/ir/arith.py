@@ -15,6 +15,7 @@ from .nodes import Address, Affine, Apply, Call, Const, Expr, Load, Operand, Shu
 
 _COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 _BITWISE = frozenset({"and", "or", "xor", "shl", "shr"})
+_NATURAL: dict[type, DType] = {bool: DType.BOOL, int: DType.INDEX}
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
 
 
@@ -33,24 +34,24 @@ def as_expr(value: Operand, dtype: DType | None = None) -> Expr:
     """`value`, or a literal of `dtype` (by default bool, index or float32) for a number."""
     if isinstance(value, Expr):
         return value
-    natural = {bool: DType.BOOL, int: DType.INDEX}.get(type(value), DType.FLOAT32)
-    return const(value, dtype or natural)
+    dtype = dtype or _NATURAL.get(type(value), DType.FLOAT32)
+    return affine.literal(value) if dtype is DType.INDEX and type(value) is int else const(value, dtype)
 
 
 def _unify(op: str, *operands: Operand) -> tuple[Expr, ...]:
     """The operands as expressions of one type."""
-    dtype = next((x.dtype for x in operands if isinstance(x, Expr)), None)
-    args = tuple(as_expr(x, dtype) for x in operands)
-    if any(arg.dtype is not args[0].dtype for arg in args):
+    typed = [x.dtype for x in operands if isinstance(x, Expr)]
+    args = tuple([as_expr(x, typed[0] if typed else None) for x in operands])
+    if len({arg.dtype for arg in args}) > 1:
         types = " and ".join(arg.dtype for arg in args)
         raise ScheduleError(f"{op} needs operands of one type, not {types}; use .cast()")
     return args
 
 
 def _apply(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
-    values = [np.array(arg.value, arg.dtype.numpy) for arg in args if isinstance(arg, Const)]
-    if len(values) == len(args) and (op != "bitcast" or dtype.size == args[0].dtype.size):
-        folded = perform(op, values, dtype.numpy).item()
+    known = [arg for arg in args if isinstance(arg, Const)]
+    if len(known) == len(args) and (op != "bitcast" or dtype.size == args[0].dtype.size):
+        folded = perform(op, [np.array(x.value, x.dtype.numpy) for x in known], dtype.numpy).item()
         if op != "bitcast" or folded == folded:  # a literal cannot hold a NaN's payload
             return const(folded, dtype)
     return intern(Apply, op, args, dtype)
@@ -272,15 +273,11 @@ def _rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
         case Affine():
             return affine.linear(zip(args, x.factors, strict=True), x.offset)
         case Load():
-            return load_if(
-                args[1] if args[1:] else as_expr(True), intern(Load, x.buffer, args[0], None)
-            )
+            return load_if(args[1] if args[1:] else as_expr(True), intern(Load, x.buffer, args[0], None))
         case Address():
             return intern(Address, x.buffer, args[0])
         case Shuffle():
-            return shuffle(
-                [splat(new, old.lanes) for new, old in zip(args, x.args, strict=True)], x.picks
-            )
+            return shuffle([splat(new, old.lanes) for new, old in zip(args, x.args, strict=True)], x.picks)
         case Call():
             return Call(x.intrinsic, args)
         case Apply(op="cast"):

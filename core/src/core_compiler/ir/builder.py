@@ -26,20 +26,8 @@ from .nodes import (
     Var,
     intern,
     parse_type,
-)  # fmt: skip
-from .statements import (
-    Allocate,
-    Assign,
-    Barrier,
-    Effect,
-    For,
-    If,
-    Kernel,
-    Let,
-    Prefetch,
-    Stmt,
-    Store,
 )
+from .statements import Allocate, Assign, Barrier, Effect, For, If, Kernel, Let, Prefetch, Stmt, Store
 
 _PACKAGE = str(Path(__file__).parents[1])
 
@@ -210,14 +198,10 @@ class Builder:
         """Memory that passes values from one of this schedule's kernels to the next."""
         return Buffer(self._name("workspace"), shape, dtype, "global")
 
-    def store(
-        self, buffer: Buffer, index: IndexLike, value: Operand, mask: Expr | None = None
-    ) -> None:
+    def store(self, buffer: Buffer, index: IndexLike, value: Operand, mask: Expr | None = None) -> None:
         self.store_flat(buffer, ravel(buffer.checked(index), buffer.shape), value, mask)
 
-    def store_flat(
-        self, buffer: Buffer, offset: Expr, value: Operand, mask: Expr | None = None
-    ) -> None:
+    def store_flat(self, buffer: Buffer, offset: Expr, value: Operand, mask: Expr | None = None) -> None:
         if mask is None or not is_const(mask, 0):
             stored = _fit(value, buffer.dtype, offset.lanes, buffer.name)
             self._add(Store(buffer, offset, stored, None if isinstance(mask, Const) else mask))
@@ -236,9 +220,7 @@ class Builder:
                 raise ScheduleError(f"this target has no intrinsic {intrinsic!r}. {hint}")
             intrinsic = self.intrinsics[intrinsic]
         if len(operands) != len(intrinsic.params):
-            raise ScheduleError(
-                f"{intrinsic.name} takes {intrinsic.params}, not {len(operands)} values"
-            )
+            raise ScheduleError(f"{intrinsic.name} takes {intrinsic.params}, not {len(operands)} values")
         args = []
         for operand, spelling in zip(operands, intrinsic.params, strict=True):
             if isinstance(operand, Address) != spelling.endswith("*"):
@@ -257,8 +239,7 @@ class Builder:
     def _add(self, stmt: Stmt) -> None:
         frame = sys._getframe(1)
         while frame.f_back and (
-            frame.f_code.co_filename.startswith(_PACKAGE)
-            or frame.f_globals["__name__"] == "contextlib"
+            frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals["__name__"] == "contextlib"
         ):
             frame = frame.f_back
         stmt.source = f"{frame.f_code.co_filename}:{frame.f_lineno}"

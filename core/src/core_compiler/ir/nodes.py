@@ -30,11 +30,18 @@ _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 def intern(kind: type[_E], *fields: Any) -> _E:
     """The one `kind(*fields)`."""
-    key = (kind, *fields)
+    key = (kind, *map(_name, fields))
     found: _E | None = _interned.get(key)
     if found is None:
         found = _interned[key] = kind(*fields)
     return found
+
+
+def _name(field: Any) -> Any:
+    """Nodes go by their ids: a key that held a buffer would keep all that it refers to for ever."""
+    if type(field) is tuple:
+        return tuple(map(id, field)) if field and isinstance(field[0], Expr) else field
+    return id(field) if isinstance(field, (Expr, Buffer)) else field
 
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Expr, Operand], Expr]:

@@ -4,19 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from .nodes import Address, Affine, Apply, Call, Const, Expr, Lane, Load, Shuffle, Var, walk
-from .statements import (
-    Allocate,
-    Assign,
-    Barrier,
-    Effect,
-    For,
-    If,
-    Kernel,
-    Let,
-    Prefetch,
-    Stmt,
-    Store,
-)
+from .statements import Allocate, Assign, Barrier, Effect, For, If, Kernel, Let, Prefetch, Stmt, Store
 
 _SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
@@ -55,9 +43,7 @@ def _format(x: Expr, shown: Mapping[Expr, str]) -> str:
         case Lane():
             return f"lane({x.lanes})"
         case Affine():
-            parts = [
-                operand(a) + f" * {f}" * (f != 1) for a, f in zip(x.args, x.factors, strict=True)
-            ]
+            parts = [operand(a) + f" * {f}" * (f != 1) for a, f in zip(x.args, x.factors, strict=True)]
             return " + ".join(parts + [str(x.offset)] * (x.offset != 0)).replace("+ -", "- ")
         case Load():
             return f"{x.buffer.name}[{' if '.join(shown[arg] for arg in x.args)}]"

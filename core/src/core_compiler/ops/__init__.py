@@ -52,16 +52,7 @@ from .elementwise import (
     tanh,
     where,
 )
-from .movement import (
-    broadcast,
-    concat,
-    gather,
-    gather_elements,
-    pad,
-    reshape,
-    strided_slice,
-    transpose,
-)
+from .movement import broadcast, concat, gather, gather_elements, pad, reshape, strided_slice, transpose
 from .procedures import argsort, scan, scatter, suppress
 from .reductions import arg_reduce, normalize, reduce, softmax
 

@@ -12,9 +12,7 @@ from ..ir import Expr, Index, Tensor
 PRIMITIVES: dict[str, Op] = {}
 
 
-def primitive(
-    role: Role, forward: Callable[..., Index] | None = None
-) -> Callable[[Definition], Op]:
+def primitive(role: Role, forward: Callable[..., Index] | None = None) -> Callable[[Definition], Op]:
     """Decorates the definition of a primitive op."""
 
     def register(define: Definition) -> Op:

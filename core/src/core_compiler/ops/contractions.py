@@ -34,9 +34,7 @@ class Window:
     def __post_init__(self) -> None:
         ranks = {len(self.size), len(self.strides), len(self.pads), len(self.dilations)}
         require(len(ranks) == 1, "a window needs a size, stride, pads and dilation for each axis")
-        require(
-            min((1, *self.size, *self.strides, *self.dilations)) > 0, f"{self} must be positive"
-        )
+        require(min((1, *self.size, *self.strides, *self.dilations)) > 0, f"{self} must be positive")
 
     @property
     def spans(self) -> Shape:
@@ -54,12 +52,7 @@ class Window:
         return [p * stride + t * dilation - pads[0] for p, t, stride, dilation, pads in axes]
 
     def read(
-        self,
-        x: Tensor,
-        pixel: Sequence[Expr],
-        tap: Sequence[Expr | int],
-        channel: Expr,
-        fill: float,
+        self, x: Tensor, pixel: Sequence[Expr], tap: Sequence[Expr | int], channel: Expr, fill: float
     ) -> Expr:
         """The input under a tap for the output `pixel` (batch, *place), or `fill` in the padding."""
         source = self.source(pixel[1:], tap)
@@ -73,10 +66,7 @@ def product(a: Expr, b: Expr) -> Expr:
 @primitive(Role.ANCHOR)
 def matmul(a: Tensor, b: Tensor) -> Compute:
     """[..., M, K] times [..., K, N]; the leading axes broadcast."""
-    require(
-        min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2],
-        "it takes [..., M, K] and [..., K, N]",
-    )
+    require(min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2], "it takes [..., M, K] and [..., K, N]")
 
     def term(*index: Expr) -> Expr:
         *batch, i, j, r = index
@@ -88,14 +78,9 @@ def matmul(a: Tensor, b: Tensor) -> Compute:
 
 
 @primitive(Role.ANCHOR)
-def conv(
-    x: Tensor, weights: Tensor, *, window: Window, groups: int = 1, fill: float = 0
-) -> Compute:
+def conv(x: Tensor, weights: Tensor, *, window: Window, groups: int = 1, fill: float = 0) -> Compute:
     """Weights are [*window.size, channels / groups, filters]. The padding holds `fill`."""
-    require(
-        x.rank == weights.rank and weights.shape[:-2] == window.size,
-        "the weights must fit the window",
-    )
+    require(x.rank == weights.rank and weights.shape[:-2] == window.size, "the weights must fit the window")
     channels, filters = weights.shape[-2:]
     fits = groups > 0 and channels * groups == x.shape[-1] and filters % groups == 0
     require(fits, f"the channels and filters do not make {groups} group(s)")
@@ -103,9 +88,7 @@ def conv(
     def term(*index: Expr) -> Expr:
         (*pixel, f), (*tap, c) = index[: x.rank], index[x.rank :]
         group = f // max(filters // groups, 1)
-        return product(
-            window.read(x, pixel, tap, group * channels + c, fill), weights[(*tap, c, f)]
-        )
+        return product(window.read(x, pixel, tap, group * channels + c, fill), weights[(*tap, c, f)])
 
     shape = (x.shape[0], *window.output(x.shape[1:-1]), filters)
     return Compute(shape, term, Reduction("sum", (*window.size, channels)))
@@ -127,13 +110,9 @@ def pool(x: Tensor, *, window: Window, kind: Literal["max", "sum"]) -> Compute:
 
 
 @primitive(Role.ANCHOR)
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *, scale: float
-) -> Compute:
+def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *, scale: float) -> Compute:
     """softmax(scale * q @ k.T + bias) @ v, for q [..., S, D], k [..., T, D] and v [..., T, E]."""
-    require(
-        min(q.rank, k.rank, v.rank) >= 2 and k.shape[-2] == v.shape[-2], "each key needs a value"
-    )
+    require(min(q.rank, k.rank, v.rank) >= 2 and k.shape[-2] == v.shape[-2], "each key needs a value")
     keys = Compute((*k.shape[:-2], k.shape[-1], k.shape[-2]), lambda *i: k[(*i[:-2], i[-1], i[-2])])
     products = matmul.define(q, keys)
     shape = broadcast_shape(products.shape, bias.shape if bias else ())

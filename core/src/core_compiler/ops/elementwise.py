@@ -28,9 +28,7 @@ def _divide(op: str, a: Expr, b: Expr) -> Expr:
         return ir.binary(op, a, b)
     result = ir.binary(op, a, ir.where(b.eq(0) | b.eq(-1) if b.dtype.is_signed else b.eq(0), 1, b))
     if op == "div":
-        result = ir.where(
-            b.eq(0), 0, ir.where(b.eq(-1), -a, result) if b.dtype.is_signed else result
-        )
+        result = ir.where(b.eq(0), 0, ir.where(b.eq(-1), -a, result) if b.dtype.is_signed else result)
     return result
 
 
@@ -68,9 +66,7 @@ def _gelu(x: Expr) -> Expr:
 
 def _widened(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
     """A formula of several steps that rounds a half type once."""
-    return lambda x: (
-        function(x.cast(DType.FLOAT32)).cast(x.dtype) if x.dtype.is_half else function(x)
-    )
+    return lambda x: function(x.cast(DType.FLOAT32)).cast(x.dtype) if x.dtype.is_half else function(x)
 
 
 def _math(name: str) -> Op:
@@ -87,11 +83,7 @@ rem = _elementwise("rem", partial(_divide, "rem"))
 mod = _elementwise("mod", _modulo)
 minimum, maximum = _binary("minimum", "min"), _binary("maximum", "max")
 less, less_equal, equal = _binary("less", "lt"), _binary("less_equal", "le"), _binary("equal", "eq")
-bit_and, bit_or, bit_xor = (
-    _binary("bit_and", "and"),
-    _binary("bit_or", "or"),
-    _binary("bit_xor", "xor"),
-)
+bit_and, bit_or, bit_xor = (_binary("bit_and", "and"), _binary("bit_or", "or"), _binary("bit_xor", "xor"))
 shift_left = _elementwise("shift_left", partial(_shift, "shl"))
 shift_right = _elementwise("shift_right", partial(_shift, "shr"))
 where = _elementwise("where", ir.where)
@@ -109,6 +101,4 @@ gelu = _elementwise("gelu", _widened(_gelu))
 sqrt, floor, ceil, rint, erf = map(_math, ("sqrt", "floor", "ceil", "rint", "erf"))
 exp, expm1, log, log1p = map(_math, ("exp", "expm1", "log", "log1p"))
 sin, cos, tan, asin, acos, atan = map(_math, ("sin", "cos", "tan", "asin", "acos", "atan"))
-sinh, cosh, tanh, asinh, acosh, atanh = map(
-    _math, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
-)
+sinh, cosh, tanh, asinh, acosh, atanh = map(_math, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))

@@ -29,9 +29,7 @@ def reshape(x: Tensor, *, shape: Shape) -> Compute:
 @primitive(Role.VIEW, forward=_transposed)
 def transpose(x: Tensor, *, axes: Shape) -> Compute:
     require(sorted(axes) == list(range(x.rank)), f"{list(axes)} is not an order of the axes")
-    return Compute(
-        (x.shape[a] for a in axes), lambda *i: x[[i[axes.index(a)] for a in range(x.rank)]]
-    )
+    return Compute((x.shape[a] for a in axes), lambda *i: x[[i[axes.index(a)] for a in range(x.rank)]])
 
 
 @primitive(Role.VIEW)
@@ -43,17 +41,11 @@ def broadcast(x: Tensor, *, shape: Shape) -> Compute:
 @primitive(Role.VIEW)
 def strided_slice(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Compute:
     """`shape` elements along each axis, from `starts`, `steps` apart."""
-    require(
-        len(starts) == len(steps) == len(shape) == x.rank, "each axis needs a start, step and size"
-    )
+    require(len(starts) == len(steps) == len(shape) == x.rank, "each axis needs a start, step and size")
     for start, step, count, extent in zip(starts, steps, shape, x.shape, strict=True):
         ends = (start, start + (count - 1) * step)
-        require(
-            0 in shape or (min(ends) >= 0 and max(ends) < extent), "the slice leaves the tensor"
-        )
-    return Compute(
-        shape, lambda *i: x[[a + n * b for n, a, b in zip(i, starts, steps, strict=True)]]
-    )
+        require(0 in shape or (min(ends) >= 0 and max(ends) < extent), "the slice leaves the tensor")
+    return Compute(shape, lambda *i: x[[a + n * b for n, a, b in zip(i, starts, steps, strict=True)]])
 
 
 @primitive(Role.GATHER)
@@ -65,9 +57,7 @@ def pad(
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
 ) -> Compute:
     """Adds (before, after) elements along each axis; a negative count removes. `fill` is a scalar."""
-    require(
-        len(pads) == x.rank and fill.size == 1, "it takes a pair for each axis, and one fill value"
-    )
+    require(len(pads) == x.rank and fill.size == 1, "it takes a pair for each axis, and one fill value")
     require(mode in ("constant", "edge", "reflect", "wrap"), f"{mode!r} is not a padding mode")
     shape = [n + before + after for n, (before, after) in zip(x.shape, pads, strict=True)]
     require(mode == "constant" or x.size or 0 in shape, "an empty tensor has no edge to repeat")
@@ -113,9 +103,7 @@ def position(index: Expr, extent: int) -> Expr:
     require(index.dtype.is_integer, "indices must be integers")
     wide = index if index.dtype in (DType.INT32, DType.INT64) else index.cast(DType.INT64)
     wide = wide if extent < 2**31 else wide.cast(DType.INT64)
-    return ir.clamp(ir.where(wide < 0, wide + extent, wide), 0, max(extent - 1, 0)).cast(
-        DType.INDEX
-    )
+    return ir.clamp(ir.where(wide < 0, wide + extent, wide), 0, max(extent - 1, 0)).cast(DType.INDEX)
 
 
 @primitive(Role.GATHER)
@@ -137,6 +125,4 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Compute:
     fits = all(a == axis or n <= x.shape[a] for a, n in enumerate(indices.shape[: x.rank]))
     require(indices.rank == x.rank and fits, "the indices must fit the tensor's other axes")
     require(x.shape[axis] or not indices.size, "an empty axis has nothing to take")
-    return Compute(
-        indices.shape, lambda *i: x[replaced(i, [axis], [position(indices[i], x.shape[axis])])]
-    )
+    return Compute(indices.shape, lambda *i: x[replaced(i, [axis], [position(indices[i], x.shape[axis])])])

@@ -60,9 +60,7 @@ def scatter(
     (batch, extent, channels), count = x.shape, updates.shape[1]
     fits = updates.shape[::2] == x.shape[::2] and indices.shape[:2] == updates.shape[:2]
     require(fits and indices.shape[2] in (1, channels), "the operands' shapes do not agree")
-    require(
-        updates.dtype is x.dtype and indices.dtype.is_integer, "the operands' types do not agree"
-    )
+    require(updates.dtype is x.dtype and indices.dtype.is_integer, "the operands' types do not agree")
     require(extent or not updates.size, "an empty axis has no place for updates")
 
     def build(k: Builder, out: Buffer) -> None:
@@ -72,11 +70,7 @@ def scatter(
             for m in k.range(count):
                 place = b, k.let(position(indices[b, m, c % indices.shape[2]], extent)), c
                 new = updates[b, m, c]
-                k.store(
-                    out,
-                    place,
-                    new if kind == "set" else Reduction(kind, ()).combine(out[place], new),
-                )
+                k.store(out, place, new if kind == "set" else Reduction(kind, ()).combine(out[place], new))
 
     def meaning(array: Array, places: Array, news: Array) -> Array:
         b, _, c = np.indices(news.shape)
@@ -148,18 +142,14 @@ def _merge(
     rows, pairs, length = merged.shape
     for row, pair, piece in k.parallel(rows, pairs, -(-length // _RUN)):
         left, right = 2 * pair, 2 * pair + 1
-        lefts, rights = (
-            k.let(ir.clamp(extent - run * width, 0, source.shape[2])) for run in (left, right)
-        )
+        lefts, rights = (k.let(ir.clamp(extent - run * width, 0, source.shape[2])) for run in (left, right))
         start = piece * _RUN
         stop = k.let(ir.minimum(ir.minimum(start + _RUN, length), lefts + rights))
         i, bound = k.register(ir.maximum(start - rights, 0)), k.register(ir.minimum(start, lefts))
         for _ in k.range(source.shape[2].bit_length() if length > _RUN else 0):
             with k.when(i < bound):
                 middle = k.let((i + bound) >> 1)
-                past = k.let(
-                    precedes(row, source[row, right, start - middle - 1], source[row, left, middle])
-                )
+                past = k.let(precedes(row, source[row, right, start - middle - 1], source[row, left, middle]))
                 k.set(bound, ir.where(past, middle, bound))
                 k.set(i, ir.where(past, i, middle + 1))
         for place in k.range(start, stop):

@@ -70,16 +70,9 @@ def softmax(x: Tensor, *, axis: int, log: bool = False) -> Compute:
         )
     # The peak's own 1 is kept out of the sum, where it would swamp small probabilities.
     peaks = over(x.shape, (axis,), "sum", lambda i: shifted[i].eq(0).cast(shifted.dtype))
-    rest = over(
-        x.shape,
-        (axis,),
-        "sum",
-        lambda i: ir.where(shifted[i].eq(0), 0, ir.unary("exp", shifted[i])),
-    )
+    rest = over(x.shape, (axis,), "sum", lambda i: ir.where(shifted[i].eq(0), 0, ir.unary("exp", shifted[i])))
     excess = Compute(rest.shape, lambda *i: rest[i] + (peaks[i] - 1))
-    return Compute(
-        x.shape, lambda *i: (shifted[i] - ir.unary("log1p", beside(excess, i))).cast(x.dtype)
-    )
+    return Compute(x.shape, lambda *i: (shifted[i] - ir.unary("log1p", beside(excess, i))).cast(x.dtype))
 
 
 @primitive(Role.ANCHOR)
@@ -91,13 +84,9 @@ def normalize(x: Tensor, *, axes: Shape, epsilon: float, center: bool = True) ->
     require_axes(x, axes)
     share = 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
     total = over(x.shape, axes, "sum", lambda i: widened(x[i]))
-    centred = Compute(
-        x.shape, lambda *i: widened(x[i]) - (beside(total, i) * share if center else 0)
-    )
+    centred = Compute(x.shape, lambda *i: widened(x[i]) - (beside(total, i) * share if center else 0))
     squares = over(x.shape, axes, "sum", lambda i: centred[i] * centred[i])
     return Compute(
         x.shape,
-        lambda *i: (centred[i] * (1 / ir.unary("sqrt", beside(squares, i) * share + epsilon))).cast(
-            x.dtype
-        ),
+        lambda *i: (centred[i] * (1 / ir.unary("sqrt", beside(squares, i) * share + epsilon))).cast(x.dtype),
     )

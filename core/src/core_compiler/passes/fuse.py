@@ -37,9 +37,7 @@ class Group:
     def inputs(self) -> list[Value]:
         """What the group reads from memory."""
         inside = set(self.members)
-        return list(
-            dict.fromkeys(x for member in self.members for x in member.inputs if x not in inside)
-        )
+        return list(dict.fromkeys(x for member in self.members for x in member.inputs if x not in inside))
 
     @property
     def origin(self) -> list[str]:
@@ -65,9 +63,7 @@ class _Read(NamedTuple):
 
 def fuse(graph: Graph) -> list[Group]:
     """The groups, in an order in which they can run."""
-    computed = [
-        value for value in graph.values() if not value.is_constant and value.op is not INPUT
-    ]
+    computed = [value for value in graph.values() if not value.is_constant and value.op is not INPUT]
     results = set(graph.results)
     riders = _riders(computed, graph)
     reads: defaultdict[Value, set[_Read]] = defaultdict(set)
@@ -96,9 +92,7 @@ def _joins(value: Value, reads: set[_Read], rides: bool) -> bool:
         return False
     if role is Role.VIEW:
         feeds_anchor = any(read.route and read.route[0].op.role is Role.ANCHOR for read in reads)
-        return len(reads) <= 16 * len({r.group for r in reads}) and (
-            not feeds_anchor or _is_strided(value)
-        )
+        return len(reads) <= 16 * len({r.group for r in reads}) and (not feeds_anchor or _is_strided(value))
     if value.op is ops.cast and value.size == 1 and not rides:
         return all(read.leader is not Role.ANCHOR for read in reads)
     if len(reads) != 1 or role is Role.OPAQUE:
@@ -137,11 +131,7 @@ def _riders(computed: list[Value], graph: Graph) -> set[Value]:
 def _is_strided(view: Value) -> bool:
     """Whether a chain of views needs no division to find an element."""
     chain = [view]
-    while (
-        (x := chain[-1].inputs[0]).op.role is Role.VIEW
-        and not x.is_constant
-        and len(chain) < _MAX_OPS
-    ):
+    while (x := chain[-1].inputs[0]).op.role is Role.VIEW and not x.is_constant and len(chain) < _MAX_OPS:
         chain.append(x)
     tensor: Tensor = Buffer("x", x.shape, x.dtype, "input")
     for step in reversed(chain):

@@ -81,9 +81,7 @@ def _sink_past_reshape(value: Value, _: Mapping[Value, int]) -> Value | None:
     source = x.inputs[0]
     real = [axis for axis in range(source.rank) if source.shape[axis] != 1]
     pending = [real.index(axis) for axis in x.attrs["axes"] if axis in real]
-    places: list[
-        tuple[int, int]
-    ] = []  # for each result axis: the source's first merged axis, then order
+    places: list[tuple[int, int]] = []  # for each result axis: the source's first merged axis, then order
     run: list[int] = []
     covered = 1
     for number, extent in enumerate(value.shape):

@@ -13,13 +13,7 @@ Readers = Mapping[Value, int]
 
 def simplify(graph: Graph) -> Graph:
     return graph.rewrite(
-        drop_identity,
-        merge_views,
-        drop_broadcast,
-        cheapen,
-        pad_in_window,
-        fold_scale,
-        share_repeats(),
+        drop_identity, merge_views, drop_broadcast, cheapen, pad_in_window, fold_scale, share_repeats()
     )
 
 
@@ -40,11 +34,7 @@ def drop_identity(value: Value, _: Readers) -> Value | None:
         return None
     unchanged = (
         value.op in (ops.copy, ops.cast, ops.reshape, ops.broadcast, ops.concat, ops.reduce)
-        or (
-            value.op is ops.strided_slice
-            and not any(attrs["starts"])
-            and set(attrs["steps"]) <= {1}
-        )
+        or (value.op is ops.strided_slice and not any(attrs["starts"]) and set(attrs["steps"]) <= {1})
         or (value.op is ops.pad and not any(map(any, attrs["pads"])))
         or (value.op in (ops.mul, ops.div, ops.power) and scalar(value.inputs[1]) == 1)
     )
@@ -68,9 +58,7 @@ def merge_views(value: Value, _: Readers) -> Value | None:
 def drop_broadcast(value: Value, _: Readers) -> Value | None:
     """Elementwise ops broadcast by themselves, so they can work on the small tensor."""
     if value.op.role is Role.ELEMENTWISE and any(x.op is ops.broadcast for x in value.inputs):
-        small = value.with_inputs(
-            *(x.inputs[0] if x.op is ops.broadcast else x for x in value.inputs)
-        )
+        small = value.with_inputs(*(x.inputs[0] if x.op is ops.broadcast else x for x in value.inputs))
         return ops.broadcast(small, shape=value.shape)
     return None
 
@@ -108,11 +96,7 @@ def fold_scale(value: Value, readers: Readers) -> Value | None:
         return weighted and x.inputs[1].dtype is x.dtype and readers.get(x, 0) <= 1
 
     def is_per_channel(x: Value) -> bool:
-        if (
-            not x.is_constant
-            or x.size not in (1, *x.shape[-1:])
-            or x.size not in (1, *value.shape[-1:])
-        ):
+        if not x.is_constant or x.size not in (1, *x.shape[-1:]) or x.size not in (1, *value.shape[-1:]):
             return False
         return bool(np.isfinite(x.array()).all())
 

@@ -45,9 +45,7 @@ class _Chain:
     def peek(self, op: cc.Op) -> Value | None:
         last = self.members[-1]
         reader = self._sole_reader.get(last)
-        fits = (
-            reader and reader.op is op and reader.inputs[0] is last and reader.shape == last.shape
-        )
+        fits = reader and reader.op is op and reader.inputs[0] is last and reader.shape == last.shape
         return reader if fits else None
 
     def take(self, op: cc.Op, dtype: DType | None = None) -> bool:
@@ -98,18 +96,14 @@ def match(value: Value, sole_reader: Mapping[Value, Value]) -> Match:
     if x.dtype.is_float:
         _require(weights.dtype is x.dtype, f"the weights are {weights.dtype}")
         _require(not value.attrs.get("fill"), "the padding is not zero")
-        bias = ops.broadcast(
-            chain.per_channel(ops.add) or cc.constant([0.0]), shape=[layer.filters]
-        )
+        bias = ops.broadcast(chain.per_channel(ops.add) or cc.constant([0.0]), shape=[layer.filters])
         constants = weights, bias, cc.constant([1.0])
         if layer.filters % 4 == 0:  # past the last whole vector, the library's activations lose NaN
             layer = replace(layer, bounds=chain.bounds())
     else:
         layer, constants = _quantised(value, chain, layer, weights)
     op = {Kind.CONV: layers.CONV, Kind.DEPTHWISE: layers.DEPTHWISE}.get(layer.kind, layers.DENSE)
-    return Match(
-        layers.DENSE if value.op is ops.matmul else op, layer, constants, tuple(chain.members)
-    )
+    return Match(layers.DENSE if value.op is ops.matmul else op, layer, constants, tuple(chain.members))
 
 
 def _planar(x: Value, window: ops.Window) -> tuple[cc.Shape, ops.Window]:
@@ -188,9 +182,7 @@ def _quantised(
     _require(low % 1 == high % 1 == zero % 1 == 0, "its zero point or its bounds are not whole")
     low = min(max(low, zero), high) if rectified else low
     factors = scale.array()[: 1 if np.ptp(scale.array()) == 0 else None]
-    _require(
-        ((factors > 0) & (factors < 1)).all(), "it requantises by a factor not between 0 and 1"
-    )
+    _require(((factors > 0) & (factors < 1)).all(), "it requantises by a factor not between 0 and 1")
 
     # The library subtracts the zero points first, so its padding is `fill` and its bias has less to do.
     centred = weights.array().astype(np.int16) - w_zero

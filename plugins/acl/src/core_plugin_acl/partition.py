@@ -34,9 +34,7 @@ def partition(graph: cc.Graph, target: cc.Target, _: cc.Precision | None) -> cc.
         if found := ends.get(old):
             x = found.members[0].inputs[0]
             new[old] = found.op(new.get(x, x), *found.constants, layer=found.layer, shape=old.shape)
-            new[old].origin = tuple(
-                dict.fromkeys(n for member in found.members for n in member.origin)
-            )
+            new[old].origin = tuple(dict.fromkeys(n for member in found.members for n in member.origin))
         else:
             new[old] = old.with_inputs(*(new.get(x, x) for x in old.inputs))
     return cc.Graph(

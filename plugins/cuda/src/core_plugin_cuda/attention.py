@@ -80,9 +80,7 @@ class _Block:
         peaks = [k.register(-math.inf) for _ in self.rows]
         totals = [k.register(0.0) for _ in self.rows]
         for step in k.range(self.steps):
-            columns = [
-                step * self.keys + j + lane % 4 * 2 + ir.lane(2) for j in range(0, self.keys, 8)
-            ]
+            columns = [step * self.keys + j + lane % 4 * 2 + ir.lane(2) for j in range(0, self.keys, 8)]
             biases = self._biases(columns)
             k.call(cu.await_copies(0))
             k.barrier()
@@ -99,9 +97,7 @@ class _Block:
                     scores += [ir.lanes_of(score, n) for n in range(2)]
                 highest = self._across(_greater, reduce(_greater, [peak, *scores]))
                 shift = k.let(ir.where(highest.eq(-math.inf), 0, highest))
-                fade, *row = (
-                    k.call(cu.exp2, (x - shift) * math.log2(math.e)) for x in (peak, *scores)
-                )
+                fade, *row = (k.call(cu.exp2, (x - shift) * math.log2(math.e)) for x in (peak, *scores))
                 k.set(peak, highest)
                 k.set(total, ir.fma(total, fade, reduce(lambda a, b: a + b, row)))
                 weights.append((fade, row))
@@ -135,10 +131,7 @@ class _Block:
         bias, found = self.w.inputs[3], []
         for row in self.rows:
             i = ir.minimum(row, self.w.shape[-2] - 1)
-            places = [
-                (j < self.length, ops.broadcast_index((*self.head, i, j), bias.shape))
-                for j in columns
-            ]
+            places = [(j < self.length, ops.broadcast_index((*self.head, i, j), bias.shape)) for j in columns]
             found.append([ir.masked(inside, bias[at]).cast(DType.FLOAT32) for inside, at in places])
         shared = all(a is b for a, b in zip(*found, strict=True))
         return [[self.k.let(x) for x in found[0]]] * 2 if shared else found

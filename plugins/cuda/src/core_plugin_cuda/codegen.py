@@ -98,14 +98,10 @@ class CudaDialect(Dialect):
     def declare_vector(self, dtype: DType, lanes: int) -> str:
         """Pairs of 16-bit lanes are kept as words, or the compiler would give each a register."""
         name, scalar, nbytes = self.type(dtype, lanes), self.type(dtype), lanes * dtype.size
-        members = (
-            f"{scalar} lanes[{lanes}]; __device__ {scalar} at(int n) const {{ return lanes[n]; }}"
-        )
+        members = f"{scalar} lanes[{lanes}]; __device__ {scalar} at(int n) const {{ return lanes[n]; }}"
         if dtype.size == 2:
             members = f"unsigned pairs[{lanes // 2}]; "
-            members += (
-                f"__device__ {scalar} at(int n) const {{ return half_of(pairs[n / 2], n % 2); }}"
-            )
+            members += f"__device__ {scalar} at(int n) const {{ return half_of(pairs[n / 2], n % 2); }}"
         return f"struct __align__({min(nbytes, 16)}) {name} {{ {members} }};"
 
     def vector(self, elements: Sequence[str], dtype: DType) -> str:
@@ -137,26 +133,17 @@ class CudaCodegen(cc.Codegen):
 
     def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         machine, arch = target.machine, architecture(target.machine)
-        flags = [
-            f"-arch={arch}{'a' * ('wgmma' in machine.features)}",
-            "-fmad=false",
-            "-w",
-            "-minimal",
-        ]
+        flags = [f"-arch={arch}{'a' * ('wgmma' in machine.features)}", "-fmad=false", "-w", "-minimal"]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = {
-                f"{kernel.name}.cubin": pool.submit(
-                    cubin, kernel.name, self.source(kernel, target), flags
-                )
+                f"{kernel.name}.cubin": pool.submit(cubin, kernel.name, self.source(kernel, target), flags)
                 for kernel in kernels
             }
         info = {
             "format": FORMAT,
             "arch": arch,
             "dependent_launch": "dependent_launch" in machine.features,
-            "kernels": {
-                kernel.name: {"shared": shared_bytes(kernel, machine)} for kernel in kernels
-            },
+            "kernels": {kernel.name: {"shared": shared_bytes(kernel, machine)} for kernel in kernels},
         }
         return cc.Artifact({name: job.result() for name, job in jobs.items()}, info)
 

@@ -52,15 +52,9 @@ def contract(k: Builder, machine: cc.Machine, c: Contraction, sink: Sink, t: Til
     blocks = math.prod(grid)
     share = int(tiling.share(blocks, t.split, machine))
     resident = min(int(t.resident), 2 * share)
-    spare = (
-        min(65536 // (t.threads * resident), 255)
-        - int(t.registers)
-        + (40 if "mma" in t.unit else 8)
-    )
+    spare = min(65536 // (t.threads * resident), 255) - int(t.registers) + (40 if "mma" in t.unit else 8)
     for block, thread in k.grid(blocks, t.threads, cluster=t.split, resident=resident, share=share):
-        _Block(Team(k, thread, t.threads), machine, c, sink, t, ir.unravel(block, grid)).write(
-            spare
-        )
+        _Block(Team(k, thread, t.threads), machine, c, sink, t, ir.unravel(block, grid)).write(spare)
 
 
 class _Block:
@@ -174,23 +168,17 @@ class _Block:
     def _right(self, batch: Expr, across: Expr, step: Expr, row: Expr, column: Expr) -> Expr:
         c, (r, n) = self.c, self.unit.operand(row, column)
         r, n = step * self.t.depth + r, across * self.t.columns + n
-        return only(
-            (r < c.total_depth) & (n < c.columns), c.right(batch, ir.unravel(r, c.depth), n)
-        )
+        return only((r < c.total_depth) & (n < c.columns), c.right(batch, ir.unravel(r, c.depth), n))
 
     def _pack(self) -> Buffer:
         c, t, layout = self.c, self.t, self.unit.right
         shape = (c.batch, -(-c.columns // t.columns), t.split * self.steps, layout.size)
-        return cc.Compute(
-            shape, lambda *i: self._right(i[0], i[1], i[2], *layout.index(i[3]))
-        ).stage
+        return cc.Compute(shape, lambda *i: self._right(i[0], i[1], i[2], *layout.index(i[3]))).stage
 
     def _weights(self, step: Expr | int) -> Expr:
         """Where the packed tile for a step starts."""
         assert self.packed is not None
-        return ir.ravel(
-            (self.batch, self.across, self.rank * self.steps + step, 0), self.packed.shape
-        )
+        return ir.ravel((self.batch, self.across, self.rank * self.steps + step, 0), self.packed.shape)
 
     def _fetch_weights(self, step: Expr) -> None:
         k, packed, size, slot = self.k, self.packed, self.unit.right.size, step % self.stages

@@ -39,9 +39,7 @@ class CudaDevice(cc.Device):
     def load(self, program: cc.Program) -> CudaExecutable:
         info = program.artifact.info
         if info.get("format") != FORMAT:
-            raise cc.DeviceError(
-                "another version of the cuda plugin made this module; compile it again"
-            )
+            raise cc.DeviceError("another version of the cuda plugin made this module; compile it again")
         built, have = capability(info["arch"]), self.gpu.capability
         if built // 10 != have // 10 or built > have:
             raise cc.DeviceError(
@@ -119,9 +117,7 @@ class CudaExecutable(cc.Executable):
         key = (*sources, *targets)
         if key not in self._bound and len(self._bound) < _BINDINGS:
             if key in self._seen and not any(pointer % CHUNK for pointer in sources):
-                self._bound[key] = self._loaded.capture(
-                    self._plan.steps, sources, targets + self._checks
-                )
+                self._bound[key] = self._loaded.capture(self._plan.steps, sources, targets + self._checks)
             self._seen.append(key)
         return self._bound.get(key)
 

@@ -46,9 +46,7 @@ class _Exchange(ctypes.Structure):
         ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Tensor))),
         (
             "current_stream",
-            ctypes.PYFUNCTYPE(
-                ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_size_t)
-            ),
+            ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_size_t)),
         ),
     )
 

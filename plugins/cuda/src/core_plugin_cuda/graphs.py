@@ -43,9 +43,7 @@ class Loaded:
         # The modules are not pycuda's, because it does not give out the handles of its functions.
         self._functions = {}
         for name, kernel in self._info["kernels"].items():
-            self._modules.append(
-                call(api.cuModuleLoadData, program.artifact.files[f"{name}.cubin"])
-            )
+            self._modules.append(call(api.cuModuleLoadData, program.artifact.files[f"{name}.cubin"]))
             self._functions[name] = call(api.cuModuleGetFunction, self._modules[-1], name.encode())
             call(api.cuFuncSetAttribute, self._functions[name], _SHARED_LIMIT, kernel["shared"])
 
@@ -60,14 +58,10 @@ class Loaded:
         with self.gpu as cuda:
             memory = cuda.pagelocked_empty(total + 1, np.uint8)
         for at, spec in zip(offsets, specs, strict=True):
-            self.views.append(
-                memory[at : at + spec.nbytes].view(spec.dtype.numpy).reshape(spec.shape)
-            )
+            self.views.append(memory[at : at + spec.nbytes].view(spec.dtype.numpy).reshape(spec.shape))
         return [memory.ctypes.data + at for at in offsets]
 
-    def capture(
-        self, steps: Sequence[cc.Step], inputs: Sequence[int], outputs: Sequence[int]
-    ) -> Any:
+    def capture(self, steps: Sequence[cc.Step], inputs: Sequence[int], outputs: Sequence[int]) -> Any:
         """A graph of `steps`, with the plan's inputs and outputs at these addresses."""
         places = {"input": inputs, "output": outputs, "constant": self._constants}
         mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

@@ -39,9 +39,7 @@ def intrinsic(
 ) -> Intrinsic:
     features = frozenset([needs] if needs else [])
     emit, declared = {"cuda": template}, {"cuda": declare}
-    return Intrinsic(
-        name, "cuda", tuple(params), result, emit, meaning, declared, features, collective
-    )
+    return Intrinsic(name, "cuda", tuple(params), result, emit, meaning, declared, features, collective)
 
 
 shuffle_xor = intrinsic(
@@ -57,11 +55,7 @@ uniform = intrinsic("uniform", ("int32",), "int32", "__shfl_sync(0xffffffffu, $0
 """A value that all of a warp's lanes agree on, where the compiler can see that they do."""
 
 exp2 = intrinsic(
-    "exp2",
-    ("float32",),
-    "float32",
-    'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"($out) : "f"($0));',
-    np.exp2,
+    "exp2", ("float32",), "float32", 'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"($out) : "f"($0));', np.exp2
 )
 """Right to two units in the last place."""
 
@@ -96,9 +90,7 @@ commit_copies = intrinsic("commit_copies", (), None, ordered("cp.async.commit_gr
 @cache
 def await_copies(pending: int) -> Intrinsic:
     """Waits until at most `pending` of this thread's committed groups are unfinished."""
-    return intrinsic(
-        f"await_copies_{pending}", (), None, ordered(f"cp.async.wait_group {pending};")
-    )
+    return intrinsic(f"await_copies_{pending}", (), None, ordered(f"cp.async.wait_group {pending};"))
 
 
 # Signals: barriers in shared memory that count the bytes which have arrived

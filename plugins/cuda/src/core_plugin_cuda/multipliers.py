@@ -95,9 +95,7 @@ class Fma(Multiplier):
         starts = range(0, self.rows, 32 // across * self.together)
         self.own_rows = [row + i + n for i in starts for n in range(self.together)]
         self.own_columns = [column + j for j in range(0, self.columns, 4 * across)]
-        self.sums = [
-            [self.k.register(self.zero, 4) for _ in self.own_columns] for _ in self.own_rows
-        ]
+        self.sums = [[self.k.register(self.zero, 4) for _ in self.own_columns] for _ in self.own_rows]
 
     def operand(self, row: Expr, column: Expr) -> tuple[Expr, Expr]:
         return row, column
@@ -118,9 +116,7 @@ class Fma(Multiplier):
             for quad in k.range(inner, unroll=True):
                 depth = self.slice * self.depth + (outer * inner + quad) * 4
                 for r, a in enumerate(self.factors(left, depth)):
-                    b = [
-                        self.read(right, self.right.offset(depth + r, j)) for j in self.own_columns
-                    ]
+                    b = [self.read(right, self.right.offset(depth + r, j)) for j in self.own_columns]
                     for x, sums in zip(a, self.sums, strict=True):
                         for y, total in zip(b, sums, strict=True):
                             k.set(total, ir.fma(x, y, total))
@@ -148,9 +144,7 @@ class Outer(Fma):
 
     def factors(self, left: Stage, depth: Expr) -> Iterator[list[Expr]]:
         for r in range(4):
-            quads = [
-                self.read(left, self.left.offset(row, depth + r)) for row in self.own_rows[::4]
-            ]
+            quads = [self.read(left, self.left.offset(row, depth + r)) for row in self.own_rows[::4]]
             yield [ir.lanes_of(quad, n) for quad in quads for n in range(4)]
 
 
@@ -194,8 +188,7 @@ class Mma(_TensorCores):
     def prepare(self) -> None:
         super().prepare()
         self.sums = [
-            [self.k.register(self.zero, 4) for _ in range(self.columns // 8)]
-            for _ in range(self.rows // 16)
+            [self.k.register(self.zero, 4) for _ in range(self.columns // 8)] for _ in range(self.rows // 16)
         ]
 
     def step(self, left: Stage, right: Stage, refill: Callable[[], None]) -> None:
@@ -247,9 +240,7 @@ class Wgmma(_TensorCores):
 
         def offset(layout: Swizzled, row: int, depth: Expr) -> Expr:
             elements = layout.panel(ir.as_expr(row), depth) + depth % layout.width
-            return ((elements - layout.panel(ir.as_expr(0), first)) * layout.dtype.size).cast(
-                "int32"
-            )
+            return ((elements - layout.panel(ir.as_expr(0), first)) * layout.dtype.size).cast("int32")
 
         k.call(tc.begin_products)
         for depth in self.depths():

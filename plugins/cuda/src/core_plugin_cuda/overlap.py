@@ -112,9 +112,7 @@ def _ready(block: Sequence[Stmt], visible: set[Expr]) -> Iterator[Expr]:
     def early(x: Expr, certain: bool) -> bool:
         if isinstance(x, ir.Var):
             return x in visible
-        if isinstance(x, ir.Load) and not (
-            certain or 0 <= x.index.lo <= x.index.hi < x.buffer.size
-        ):
+        if isinstance(x, ir.Load) and not (certain or 0 <= x.index.lo <= x.index.hi < x.buffer.size):
             return False
         return _is_independent(x) and all(early(arg, certain) for arg in x.args)
 
@@ -126,9 +124,7 @@ def _ready(block: Sequence[Stmt], visible: set[Expr]) -> Iterator[Expr]:
             yield from visit(split[0], certain)
         elif isinstance(x, ir.Affine) and x.offset:
             yield from visit(x - x.offset, certain)
-        elif (
-            x.dtype in _PINNED and not isinstance(x, ir.Address | ir.Shuffle) and early(x, certain)
-        ):
+        elif x.dtype in _PINNED and not isinstance(x, ir.Address | ir.Shuffle) and early(x, certain):
             yield x
         else:
             for arg in x.args:

@@ -54,9 +54,7 @@ def describe(options: CudaOptions) -> cc.Machine:
         found = gpu(options.gpu)
         arch, cores = f"sm_{found.capability}", cores or found.multiprocessors
         if arch not in ARCHITECTURES:
-            raise cc.TargetError(
-                f"{found.name} is {arch}; cuda supports {', '.join(ARCHITECTURES)}"
-            )
+            raise cc.TargetError(f"{found.name} is {arch}; cuda supports {', '.join(ARCHITECTURES)}")
     cores = cores or ARCHITECTURES[arch].multiprocessors
     features = {arch}
     if capability(arch) >= 90:

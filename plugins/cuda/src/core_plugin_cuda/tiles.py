@@ -120,11 +120,7 @@ class Team:
     size: int
 
     def fill(
-        self,
-        memory: Buffer,
-        start: Expr | int,
-        layout: Layout,
-        element: Callable[[Expr, Expr], Expr],
+        self, memory: Buffer, start: Expr | int, layout: Layout, element: Callable[[Expr, Expr], Expr]
     ) -> None:
         """Writes `element(row, columns)` throughout a tile, by asynchronous copies if it can."""
         k = self.k

@@ -32,9 +32,7 @@ class Tiling(NamedTuple):
 
     @property
     def threads(self) -> Any:
-        return (
-            32 * self.slices * (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
-        )
+        return 32 * self.slices * (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
 
     @property
     def registers(self) -> Any:
@@ -74,12 +72,7 @@ _WARP_TILES = {
     "fma": [(16, 16), (32, 16), (16, 32), (32, 32), (32, 48), (32, 64), (64, 32), (64, 64)],
     "outer": [(32, 32), (32, 48), (32, 64), (64, 32), (64, 48), (64, 64)],
     "mma": [(16, 16), (16, 32), (32, 16), (32, 32), (16, 48), (32, 48), (32, 64), (64, 64)],
-    "wgmma": [
-        *((16, n) for n in (16, 32, 48, 64, 96, 128, 192, 256)),
-        (32, 64),
-        (32, 96),
-        (32, 128),
-    ],
+    "wgmma": [*((16, n) for n in (16, 32, 48, 64, 96, 128, 192, 256)), (32, 64), (32, 96), (32, 128)],
 }
 _SPACE = 128
 _DEPTH_BYTES = (32, 64, 96, 128, 192, 256, 320, 384, 512)
@@ -141,10 +134,7 @@ def _useful(t: Tiling, p: Problem, machine: cc.Machine) -> Tiling:
         (_shared_bytes(t, p, steps) <= machine.shared_bytes)
         & (steps > fewer)
         & ((t.stages < 12) | (steps <= 12))
-        & (
-            (t.split == 1)
-            | (tiles * t.split <= 4 * machine.cores) & ("clusters" in machine.features)
-        )
+        & ((t.split == 1) | (tiles * t.split <= 4 * machine.cores) & ("clusters" in machine.features))
         & (steps * t.depth * t.split <= max(1.34 * p.depth, p.depth + 32 // p.size - 1))
         & (t.rows <= max(2 * p.rows, 64))
         & (_up(p.columns, t.columns) * t.columns <= max(1.5 * p.columns, p.columns + 15))
@@ -156,8 +146,7 @@ def ranked(p: Problem, machine: cc.Machine) -> Iterator[tuple[float, cc.Config]]
     """The useful tilings, each after its microseconds by the model, the fastest first."""
     units = ["mma", "wgmma"] if "wgmma" in machine.features else ["mma"]
     tables = [
-        _useful(_tilings(unit, p.size), p, machine)
-        for unit in (["fma", "outer"] if p.size == 4 else units)
+        _useful(_tilings(unit, p.size), p, machine) for unit in (["fma", "outer"] if p.size == 4 else units)
     ]
     times = np.concatenate([microseconds(t, p, machine) for t in tables])
     names = [t.unit for t in tables for _ in range(len(t.rows))]
@@ -240,10 +229,7 @@ _FITTED = {
     "ragged": (0.255, 0.342, 0.124, 0.366),
     "overlap": (1.15, 1.54, 1.24, 1.34),
 }
-COSTS = {
-    unit: Costs(**{name: row[n] for name, row in _FITTED.items()})
-    for n, unit in enumerate(_WARP_TILES)
-}
+COSTS = {unit: Costs(**{name: row[n] for name, row in _FITTED.items()}) for n, unit in enumerate(_WARP_TILES)}
 
 
 def microseconds(t: Tiling, p: Problem, machine: cc.Machine) -> Any:

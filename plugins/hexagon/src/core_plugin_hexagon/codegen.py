@@ -41,8 +41,6 @@ class HexagonCodegen(ExportingCodegen):
     def info(self, kernels: Sequence[ir.Kernel], target: cc.Target) -> dict[str, Any]:
         return super().info(kernels, target) | {"threads": 1, "alignment": VECTOR_BYTES}
 
-    def export(
-        self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target, name: str
-    ) -> Library:
+    def export(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target, name: str) -> Library:
         """An object alone: the C library that belongs with it is Qualcomm's."""
         return replace(super().export(kernels, plan, target, name), link=False)

@@ -16,7 +16,7 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import DType, Value, ir, ops
 
-from .target import BYTES
+BYTES = (DType.UINT8, DType.INT8)
 
 _FRACTION = 20
 """The most bits after the point, which leaves room for sums of up to 2048 steps."""
@@ -56,9 +56,7 @@ def high_factors(x: ir.Expr) -> list[ir.Expr] | None:
             dtype=DType.INT32,
             args=[ir.Apply(op="shr", args=[ir.Apply(op="mul") as product, ir.Const(value=31)])],
         ) if product.dtype is DType.INT64:
-            narrow = [
-                y.args[0] if isinstance(y, ir.Apply) and y.op == "cast" else y for y in product.args
-            ]
+            narrow = [y.args[0] if isinstance(y, ir.Apply) and y.op == "cast" else y for y in product.args]
             if all(y.lo >= -(2**31) and y.hi < 2**31 for y in narrow):
                 return [y.cast(DType.INT32) for y in narrow]
     return None

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from core_compiler import DType, ir
 from core_compiler.ir import Expr
 
-from .fixedpoint import high_factors
-from .target import BYTES, VECTOR_BYTES
+from .fixedpoint import BYTES, high_factors
+from .target import VECTOR_BYTES
 
 _MOVES = {"bitcast", "select"}
 _ARITHMETIC = {"add", "sub", "mul", "fma", "neg", "fabs", "min", "max", "shl", "shr"}

@@ -11,7 +11,8 @@ from dataclasses import replace
 import core_compiler as cc
 from core_compiler import DType, ir, ops
 
-from .target import BYTES, VECTOR_BYTES
+from .fixedpoint import BYTES
+from .target import VECTOR_BYTES
 
 
 def _pad_first(value: cc.Value, _: Mapping[cc.Value, int]) -> cc.Value | None:

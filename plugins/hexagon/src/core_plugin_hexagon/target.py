@@ -9,7 +9,6 @@ import pydantic
 import core_compiler as cc
 
 VECTOR_BYTES = 128
-BYTES = (cc.DType.UINT8, cc.DType.INT8)
 
 _VERSIONS = (66, 67, 68, 69, 71, 73)
 _FLOAT_UNITS = ("hvx-qfloat", "hvx-ieee-fp")
@@ -19,9 +18,9 @@ class HexagonOptions(cc.Options):
     """HVX is on, for integers, in the version of the CPU."""
 
     mtriple: Literal["hexagon"] = "hexagon"
-    mcpu: Literal[
-        "hexagonv66", "hexagonv67", "hexagonv68", "hexagonv69", "hexagonv71", "hexagonv73"
-    ] = "hexagonv66"
+    mcpu: Literal["hexagonv66", "hexagonv67", "hexagonv68", "hexagonv69", "hexagonv71", "hexagonv73"] = (
+        "hexagonv66"
+    )
     mattr: cc.Words = ()
     """-hvx switches HVX off, +hvxv66 names its version, and +hvx-qfloat gives it float32."""
 

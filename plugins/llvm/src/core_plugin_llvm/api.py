@@ -21,9 +21,7 @@ _MESSAGES = {
 }
 
 
-def api_source(
-    name: str, plan: cc.Plan, info: Mapping[str, Any], header: bytes, toolchain: Toolchain
-) -> str:
+def api_source(name: str, plan: cc.Plan, info: Mapping[str, Any], header: bytes, toolchain: Toolchain) -> str:
     """Defines `name`_open, _run, _trace and _close. The kernels must be declared or defined too."""
     word, size = f"i{toolchain.word_bits}", toolchain.word_bits // 8
     offsets = cc.constant_offsets(plan.constants)
@@ -44,9 +42,7 @@ def api_source(
     runtime, alone = internal(runtime_source(toolchain)), info["threads"] == 1
     if alone:  # it then has no use for the system's threads, and a bare device may have none
         threading = r"^declare (i32 @(?:pthread|sched)_.*)"
-        runtime = re.sub(
-            threading, r"define internal \1 { ret i32 0 }", runtime, flags=re.MULTILINE
-        )
+        runtime = re.sub(threading, r"define internal \1 { ret i32 0 }", runtime, flags=re.MULTILINE)
     huge = "-linux" in toolchain.triple and size == 8 and fixed_bytes >= 4 << 20
     blanks = {
         "advise": f"call void @advise(ptr %block, {word} %bytes)" if huge else "",

@@ -51,15 +51,11 @@ class LlvmCodegen(cc.Codegen):
         return {
             "triple": toolchain.triple,
             "arch": toolchain.arch,
-            "features": sorted(
-                name for name in toolchain.features if not name.startswith(_NEVER_GENERATED)
-            ),
+            "features": sorted(name for name in toolchain.features if not name.startswith(_NEVER_GENERATED)),
             "threads": options.num_cores if isinstance(options, LlvmOptions) else None,
             "scratch": max((kernel.allocated_bytes("local") for kernel in kernels), default=0),
             "serial": [
-                kernel.name
-                for kernel in kernels
-                if kernel.tasks * _work(kernel.body) < _WORTH_SHARING
+                kernel.name for kernel in kernels if kernel.tasks * _work(kernel.body) < _WORTH_SHARING
             ],
         }
 

@@ -42,9 +42,7 @@ class _Process:
         toolchain = Toolchain.host()
         self._jit = llvm.create_lljit_compiler()
         self._names = itertools.count()
-        code = toolchain.compile(
-            runtime_source(toolchain) + _CLOCK.format(clock=time.CLOCK_MONOTONIC)
-        )
+        code = toolchain.compile(runtime_source(toolchain) + _CLOCK.format(clock=time.CLOCK_MONOTONIC))
         self._runtime = self.link(code, ["core_run", "core_pool_open", "core_clock"])
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._runtime["core_run"])
         self.clock: int = self._runtime["core_clock"]
@@ -141,18 +139,14 @@ class HostExecutable(cc.Executable):
         # The frame's base for constants stays 0, so that they are used wherever they already lie.
         addresses = [constant.ctypes.data for constant in program.constants]
         words = step_table(program.plan, program.artifact.info["serial"], addresses)
-        self._table = np.array(
-            [self._code[x] if isinstance(x, str) else x for x in words], np.uintp
-        )
+        self._table = np.array([self._code[x] if isinstance(x, str) else x for x in words], np.uintp)
         self._frames: list[_Frame] = []
         self._brief = sum(x.flops + x.nbytes for x in program.report.groups) < _BRIEF_WORK
 
     def _new_frame(self) -> _Frame:
         program = self._program
         try:
-            return _Frame(
-                program.plan, self._table, program.artifact.info["scratch"], self._threads
-            )
+            return _Frame(program.plan, self._table, program.artifact.info["scratch"], self._threads)
         except MemoryError:
             raise _no_room(program.plan) from None
 

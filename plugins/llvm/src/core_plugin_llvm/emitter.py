@@ -31,15 +31,11 @@ class Emitter(ExpressionEmitter):
             self.pointers[buffer] = self.instruction(f"inttoptr {word} {address} to ptr")
         self._loop(self.kernel.task, "%first", "%stop", self.kernel.body, may_be_empty=False)
         params = f"ptr %frame, ptr %refs, ptr %scratch, {word} %first, {word} %stop"
-        body = "\n".join(
-            line if line.endswith(":") else f"  {line}" for line in self.scopes[0].lines
-        )
+        body = "\n".join(line if line.endswith(":") else f"  {line}" for line in self.scopes[0].lines)
         return f"define void @{self.kernel.name}({params}) nounwind {{\n{body}\n  ret void\n}}\n"
 
     def _word_at(self, table: str, position: str) -> str:
-        pointer = self.instruction(
-            f"getelementptr {self.word}, ptr {table}, {self.word} {position}"
-        )
+        pointer = self.instruction(f"getelementptr {self.word}, ptr {table}, {self.word} {position}")
         return self.instruction(f"load {self.word}, ptr {pointer}")
 
     def _block(self, block: list[ir.Stmt], scope: Scope) -> list[str]:
@@ -78,9 +74,7 @@ class Emitter(ExpressionEmitter):
             case ir.If():
                 self._branch(stmt)
             case ir.For(var, start, stop, _, body):
-                self._loop(
-                    var, self.value(start), self.value(stop), body, may_be_empty=start.hi >= stop.lo
-                )
+                self._loop(var, self.value(start), self.value(stop), body, may_be_empty=start.hi >= stop.lo)
 
     def _store(self, stmt: ir.Store) -> None:
         buffer, index, mask, lanes = stmt.buffer, stmt.index, stmt.mask, stmt.index.lanes
@@ -94,9 +88,7 @@ class Emitter(ExpressionEmitter):
             if mask is None:
                 self.line(f"store {self.typed(value)}, ptr {pointer}, align {align}")
             else:
-                operands = (
-                    f"{self.typed(value)}, ptr align {align} {pointer}, {self.typed(mask, lanes)}"
-                )
+                operands = f"{self.typed(value)}, ptr align {align} {pointer}, {self.typed(mask, lanes)}"
                 self.line(f"call void @llvm.masked.store({operands})")
         elif base is not None and stride is not None and mask is None:
             for n in range(lanes):
@@ -116,9 +108,7 @@ class Emitter(ExpressionEmitter):
             f"{label}.end:",
         ]
 
-    def _loop(
-        self, var: ir.Var, start: str, stop: str, block: list[ir.Stmt], *, may_be_empty: bool
-    ) -> None:
+    def _loop(self, var: ir.Var, start: str, stop: str, block: list[ir.Stmt], *, may_be_empty: bool) -> None:
         word, label = self.word, self.fresh("for")
         self.depths[var] = len(self.scopes)
         body = self._block(block, Scope(is_loop=True, values={var: f"%{label}.i"}))

@@ -15,9 +15,7 @@ from .codegen import LlvmCodegen
 class ExportingCodegen(LlvmCodegen, Exportable):
     """The code generator of the llvm target."""
 
-    def export(
-        self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target, name: str
-    ) -> Library:
+    def export(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target, name: str) -> Library:
         toolchain, info = self.toolchain(target), self.info(kernels, target)
         source = internal(self.module(kernels, target))
         header = weights_header(plan, source)

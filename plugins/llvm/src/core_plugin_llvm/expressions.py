@@ -141,9 +141,7 @@ class ExpressionEmitter:
         """Emits the instructions for `x`. A subclass picks its own here."""
         match x:
             case ir.Register():
-                return self.instruction(
-                    f"load {self.type(x.dtype, x.lanes)}, ptr {self.pointers[x]}"
-                )
+                return self.instruction(f"load {self.type(x.dtype, x.lanes)}, ptr {self.pointers[x]}")
             case ir.Affine():
                 return self._affine(x)
             case ir.Shuffle():
@@ -169,14 +167,8 @@ class ExpressionEmitter:
 
     def _affine(self, x: ir.Affine) -> str:
         outer, inner = self._split(x)
-        op, a, b = (
-            ("add", outer, inner)
-            if inner is not x
-            else ("mul", x.args[0], ir.as_expr(x.factors[0]))
-        )
-        return self.instruction(
-            f"{op} {self.typed(a, x.lanes)}, {self.value(ir.splat(b, x.lanes))}"
-        )
+        op, a, b = ("add", outer, inner) if inner is not x else ("mul", x.args[0], ir.as_expr(x.factors[0]))
+        return self.instruction(f"{op} {self.typed(a, x.lanes)}, {self.value(ir.splat(b, x.lanes))}")
 
     def _apply(self, x: ir.Apply) -> str:
         first, result = x.args[0], self.type(x.dtype, x.lanes)
@@ -198,9 +190,7 @@ class ExpressionEmitter:
             each = [build(x.op, *(ir.lanes_of(arg, n) for arg in x.args)) for n in range(x.lanes)]
             return self.value(ir.join(each))
         function = f"{result} @{x.op}{'f' * (x.dtype is DType.FLOAT32)}"
-        self.declarations[f"declare {function}({', '.join([result] * len(x.args))}) nounwind"] = (
-            None
-        )
+        self.declarations[f"declare {function}({', '.join([result] * len(x.args))}) nounwind"] = None
         return self.instruction(f"call {function}({', '.join(map(self.typed, x.args))})")
 
     def _cast(self, x: Expr, dtype: DType) -> str:
@@ -218,9 +208,7 @@ class ExpressionEmitter:
         elif x.dtype.is_float:
             if dtype.size < 4:
                 return self.value(x.cast(DType.INT32).cast(dtype))
-            raw = self.instruction(
-                f"{'fptosi' if dtype.is_signed else 'fptoui'} {self.typed(x)} to {target}"
-            )
+            raw = self.instruction(f"{'fptosi' if dtype.is_signed else 'fptoui'} {self.typed(x)} to {target}")
             return self.instruction(f"freeze {target} {raw}")
         else:
             widths = [int(self.element(kind, x.lanes)[1:]) for kind in (x.dtype, dtype)]
@@ -234,9 +222,7 @@ class ExpressionEmitter:
         else:
             native = "bfloat" if dtype.is_half and "avx512bf16" in features else None
         if native is None:
-            return self.value(
-                vectormath.to_half(x, dtype) if dtype.is_half else vectormath.from_half(x)
-            )
+            return self.value(vectormath.to_half(x, dtype) if dtype.is_half else vectormath.from_half(x))
         half = vector(native, x.lanes)
         if dtype.is_half:
             narrow = self.instruction(f"fptrunc {self.typed(x)} to {half}")
@@ -258,9 +244,7 @@ class ExpressionEmitter:
             if arg.lanes > 1:
                 return self.typed(arg)
             scalar = self._resized(self.value(arg), self.element(x.dtype), element)
-            inserted = self.instruction(
-                f"insertelement <1 x {element}> poison, {element} {scalar}, i32 0"
-            )
+            inserted = self.instruction(f"insertelement <1 x {element}> poison, {element} {scalar}, i32 0")
             return f"<1 x {element}> {inserted}"
 
         def shuffled(a: str, b: str | None, picks: list[int | None]) -> str:
@@ -275,9 +259,7 @@ class ExpressionEmitter:
         result = f"<{x.lanes} x {element}> poison"
         for arg in dict.fromkeys(x.args):
             own = [sources[pick][1] if sources[pick][0] is arg else None for pick in x.picks]
-            blend: list[int | None] = [
-                n if lane is None else x.lanes + n for n, lane in enumerate(own)
-            ]
+            blend: list[int | None] = [n if lane is None else x.lanes + n for n, lane in enumerate(own)]
             result = shuffled(result, shuffled(as_vector(arg), None, own), blend)
         return result.rpartition(" ")[2]
 
@@ -285,9 +267,7 @@ class ExpressionEmitter:
         """An index, moved between its width as a scalar and its width in a vector."""
         if source == target:
             return name
-        return self.instruction(
-            f"{'trunc' if target == 'i32' else 'sext'} {source} {name} to {target}"
-        )
+        return self.instruction(f"{'trunc' if target == 'i32' else 'sext'} {source} {name} to {target}")
 
     def call(self, x: ir.Call) -> str:
         self.declarations[x.intrinsic.declare.get("llvm", "")] = None
@@ -303,9 +283,7 @@ class ExpressionEmitter:
             return self.pointers[x.buffer]
         outer, inner = self._split(x.index)
         base = self.pointer(x.buffer, outer)
-        return self.instruction(
-            f"getelementptr {self.stored(x.dtype)}, ptr {base}, {self.typed(inner)}"
-        )
+        return self.instruction(f"getelementptr {self.stored(x.dtype)}, ptr {base}, {self.typed(inner)}")
 
     def scattered(self, buffer: ir.Buffer, index: Expr) -> str:
         """A vector of pointers, one for each lane of `index`."""
@@ -340,9 +318,7 @@ class ExpressionEmitter:
             operands = f"{self.scattered(buffer, index)}, {enabled}, {loaded} zeroinitializer"
             name = self.instruction(f"call {loaded} @llvm.masked.gather({operands})")
         return (
-            self.instruction(f"icmp ne {loaded} {name}, zeroinitializer")
-            if x.dtype is DType.BOOL
-            else name
+            self.instruction(f"icmp ne {loaded} {name}, zeroinitializer") if x.dtype is DType.BOOL else name
         )
 
 

@@ -28,9 +28,7 @@ def cache_sizes() -> dict[int, int]:
     sizes = {}
     for folder in _CPUS.glob("cpu0/cache/index*"):
         with suppress(OSError, ValueError):
-            kind, level, size = (
-                (folder / name).read_text().strip() for name in ("type", "level", "size")
-            )
+            kind, level, size = ((folder / name).read_text().strip() for name in ("type", "level", "size"))
             if kind != "Instruction":
                 sizes[int(level)] = int(size.removesuffix("K")) << 10
     return sizes

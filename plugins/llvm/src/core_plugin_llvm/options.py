@@ -20,7 +20,5 @@ class LlvmOptions(cc.Options):
     @pydantic.model_validator(mode="after")
     def _abi_matches(self) -> "LlvmOptions":
         if self.mfloat_abi and (self.mfloat_abi == "hard") != (self.mtriple or "").endswith("hf"):
-            raise ValueError(
-                "-mfloat-abi=hard goes with a triple that ends in hf, and soft with others"
-            )
+            raise ValueError("-mfloat-abi=hard goes with a triple that ends in hf, and soft with others")
         return self

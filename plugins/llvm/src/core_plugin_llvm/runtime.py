@@ -14,10 +14,7 @@ import core_compiler as cc
 
 from .toolchain import Toolchain
 
-_PAUSES = {
-    "x86_64": "call void @llvm.x86.sse2.pause()",
-    "aarch64": "call void @llvm.aarch64.hint(i32 1)",
-}
+_PAUSES = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
 
 
 class Slot(IntEnum):
@@ -50,15 +47,11 @@ def runtime_source(toolchain: Toolchain) -> str:
         "NARROW": "trunc" if narrow else "bitcast",
     }
     return re.sub(
-        "|".join(blanks),
-        lambda word: blanks[word[0]],
-        files(__package__).joinpath("runtime.ll").read_text(),
+        "|".join(blanks), lambda word: blanks[word[0]], files(__package__).joinpath("runtime.ll").read_text()
     )
 
 
-def step_table(
-    plan: cc.Plan, serial: Sequence[str], constant_offsets: Sequence[int]
-) -> list[int | str]:
+def step_table(plan: cc.Plan, serial: Sequence[str], constant_offsets: Sequence[int]) -> list[int | str]:
     """The words of the steps. A string stands for the address of the kernel of that name."""
     unshared = set(serial)
 

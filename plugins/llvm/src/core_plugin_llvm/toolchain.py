@@ -56,9 +56,7 @@ class Toolchain:
     @cache
     def host() -> Toolchain:
         attributes = tuple(llvm.get_host_cpu_features().flatten().split(","))
-        return Toolchain(
-            llvm.get_process_triple(), llvm.get_host_cpu_name(), attributes, is_host=True
-        )
+        return Toolchain(llvm.get_process_triple(), llvm.get_host_cpu_name(), attributes, is_host=True)
 
     @staticmethod
     def of(options: cc.Options) -> Toolchain:
@@ -78,9 +76,7 @@ class Toolchain:
             examples = "x86_64-linux-gnu, aarch64-linux-gnu or aarch64-linux-android"
             raise cc.TargetError(f"LLVM has no triple {self.triple!r}; try {examples}") from None
         attributes = ",".join(self.attributes)
-        return target.create_target_machine(
-            self.cpu, attributes, opt=2, reloc="pic", codemodel="default"
-        )
+        return target.create_target_machine(self.cpu, attributes, opt=2, reloc="pic", codemodel="default")
 
     @cached_property
     def word_bits(self) -> int:
@@ -114,9 +110,7 @@ class Toolchain:
         return frozenset(names[int(n)] for n in inlined)
 
     def machine(self, cores: int | None) -> cc.Machine:
-        width, registers = next(
-            ((w, r) for f, w, r in _VECTOR_UNITS if f in self.features), (4, 16)
-        )
+        width, registers = next(((w, r) for f, w, r in _VECTOR_UNITS if f in self.features), (4, 16))
         caches = host.cache_sizes() if self.is_host else {}
         native = self.arch == Toolchain.host().arch
         return cc.Machine(
@@ -163,9 +157,7 @@ def _resolve(triple: str | None, cpu: str | None, attributes: tuple[str, ...]) -
     if cpu == "native" or not (triple or cpu):
         if triple and llvm.get_triple_parts(triple).Arch != this.arch:
             raise cc.TargetError(f"-mcpu=native is this machine's CPU, which is not a {triple}")
-        toolchain = Toolchain(
-            triple or this.triple, this.cpu, this.attributes + signed, is_host=True
-        )
+        toolchain = Toolchain(triple or this.triple, this.cpu, this.attributes + signed, is_host=True)
     else:
         toolchain = Toolchain(normalized(triple) if triple else this.triple, cpu or "", signed)
     if toolchain == this:
@@ -181,9 +173,7 @@ def _resolve(triple: str | None, cpu: str | None, attributes: tuple[str, ...]) -
         trial := _apart(toolchain.triple, toolchain.cpu, toolchain.attributes)
     ).returncode:
         reason = trial.stderr.strip().removeprefix("LLVM ERROR: ").partition("\n")[0]
-        raise cc.TargetError(
-            f"LLVM cannot use that -mcpu and -mattr with {toolchain.triple}: {reason}"
-        )
+        raise cc.TargetError(f"LLVM cannot use that -mcpu and -mattr with {toolchain.triple}: {reason}")
     if toolchain.arch == "x86_64" and "sse2" not in toolchain.features:
         raise cc.TargetError(f"{toolchain.triple} needs the feature sse2")
     return toolchain
@@ -212,9 +202,7 @@ def _known_names(triple: str) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(names.findall(cpus)), frozenset(names.findall(features))
 
 
-def _apart(
-    triple: str, cpu: str, attributes: tuple[str, ...] = ()
-) -> subprocess.CompletedProcess[str]:
+def _apart(triple: str, cpu: str, attributes: tuple[str, ...] = ()) -> subprocess.CompletedProcess[str]:
     """Tries a CPU in another process, since LLVM ends the one in which it dislikes something."""
     command = [sys.executable, "-c", _TRY_OUT, triple, cpu, ",".join(attributes)]
     return subprocess.run(command, capture_output=True, text=True)

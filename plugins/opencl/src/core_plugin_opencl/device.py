@@ -49,9 +49,7 @@ class OpenCLExecutable(cc.Executable):
 
     def _allocate(self, nbytes: int) -> cl.Buffer:
         buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
-        cl.enqueue_copy(
-            self._queue, buffer, b"\0"
-        )  # A driver may take memory only at its first use.
+        cl.enqueue_copy(self._queue, buffer, b"\0")  # A driver may take memory only at its first use.
         return buffer
 
     def _bind(

@@ -80,9 +80,7 @@ class OpenCLDialect(Dialect):
         return f"{name}({', '.join(args)})"
 
     def allocate(self, name: str, buffer: ir.Buffer, dtype: DType, offset: int) -> str:
-        return "__local " * (buffer.scope == "shared") + super().allocate(
-            name, buffer, dtype, offset
-        )
+        return "__local " * (buffer.scope == "shared") + super().allocate(name, buffer, dtype, offset)
 
     def load(self, pointer: str, buffer: ir.Buffer, dtype: DType, lanes: int, aligned: bool) -> str:
         # Drivers assume no alignment in vload, and some then read each lane alone.

@@ -27,10 +27,7 @@ def checked(doing: str) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        exhausted = (
-            cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
-            cl.status_code.INVALID_BUFFER_SIZE,
-        )
+        exhausted = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.INVALID_BUFFER_SIZE)
         if isinstance(error, cl.MemoryError) or error.code in exhausted:
             raise cc.DeviceError(
                 f"the OpenCL device ran out of memory while {doing} ({error}). "
@@ -68,9 +65,7 @@ def choose(options: cc.Options) -> cl.Device:
         )
         raise cc.DeviceError(f"no OpenCL device fits {asked}. Choose from: {present}.")
     vendor = FAMILIES[options.device].vendor if options.device in FAMILIES else ""
-    return min(
-        fitting, key=lambda d: (not d.type & cl.device_type.GPU, vendor not in d.vendor.lower())
-    )
+    return min(fitting, key=lambda d: (not d.type & cl.device_type.GPU, vendor not in d.vendor.lower()))
 
 
 @cache
@@ -92,9 +87,7 @@ def describe(options: Options) -> cc.Machine:
     own = (f for f in FAMILIES.values() if f.vendor in device.vendor.lower() and not is_cpu)
     family = FAMILIES.get(options.device or "") or next(own, Family("", 32, 128, 128))
     vector_bytes = 16
-    if options.schedules == "cpu" or (
-        is_cpu and not (options.schedules or options.device in FAMILIES)
-    ):
+    if options.schedules == "cpu" or (is_cpu and not (options.schedules or options.device in FAMILIES)):
         features.add("cpu")
         vector_bytes = max(4 * device.native_vector_width_float, 16)
         family = Family("", warp=1, registers=32 if vector_bytes == 64 else 16, default_threads=1)

@@ -36,9 +36,7 @@ def strategies() -> list[cc.Strategy]:
 
     def on_cpu_devices(strategy: cc.Strategy) -> cc.Strategy:
         def check(w: cc.Workload) -> str | None:
-            return (
-                strategy.check(w) if "cpu" in w.target.machine.features else "it suits only a CPU"
-            )
+            return strategy.check(w) if "cpu" in w.target.machine.features else "it suits only a CPU"
 
         return replace(strategy, key="opencl", priority=strategy.priority - 100, check=check)
 

@@ -107,9 +107,7 @@ class Expressions:
 
     def named(self, piece: Piece) -> Piece:
         """A piece whose text costs nothing to repeat."""
-        return (
-            piece if _TRIVIAL.fullmatch(piece.text) and piece.text[-1] != "]" else self.copy(piece)
-        )
+        return piece if _TRIVIAL.fullmatch(piece.text) and piece.text[-1] != "]" else self.copy(piece)
 
     def gather(self, scalars: Sequence[Piece]) -> Piece:
         if len(scalars) == 1:
@@ -149,9 +147,7 @@ class Expressions:
         result = (self.declared(self.held(dtype), lanes), lanes)
         same = source == result
         return Piece(
-            piece.text if same else self.dialect.reinterpret(piece.text, source, result),
-            dtype,
-            lanes,
+            piece.text if same else self.dialect.reinterpret(piece.text, source, result), dtype, lanes
         )
 
     # Values
@@ -248,13 +244,9 @@ class Expressions:
     def _bitcast(self, x: ir.Apply) -> Value:
         source, pieces = self.value(x.args[0]), self.cut(x.lanes)
         if [p.lanes * p.dtype.size for p in source] == [n * x.dtype.size for _, n in pieces]:
-            return tuple(
-                self.reinterpret(p, x.dtype, n) for p, (_, n) in zip(source, pieces, strict=True)
-            )
+            return tuple(self.reinterpret(p, x.dtype, n) for p, (_, n) in zip(source, pieces, strict=True))
         scalars, name = self.scatter(source), self.identifier("bits")
-        members = (
-            f"{self.type(source[0].dtype)} a[{len(scalars)}]; {self.type(x.dtype)} b[{x.lanes}];"
-        )
+        members = f"{self.type(source[0].dtype)} a[{len(scalars)}]; {self.type(x.dtype)} b[{x.lanes}];"
         self.line(f"union {{ {members} }} {name} = {{{{{', '.join(s.text for s in scalars)}}}}};")
         return self.regroup([Piece(f"{name}.b[{n}]", x.dtype) for n in range(x.lanes)])
 
@@ -330,9 +322,7 @@ class Expressions:
             self.line(text if text.endswith((";", "}")) else f"{text};")
             return values.get("out", ())
         if len(self.cut(x.lanes)) > 1:
-            raise ScheduleError(
-                f"the template of {intrinsic.name} must set $out, as it is a vector"
-            )
+            raise ScheduleError(f"the template of {intrinsic.name} must set $out, as it is a vector")
         return (Piece(f"({text})", x.dtype, x.lanes),)
 
     def declare(self, wish: str, like: Expr, initial: Value = (), const: bool = False) -> Value:
@@ -346,9 +336,7 @@ class Expressions:
 
     # Memory
 
-    def accesses(
-        self, buffer: ir.Buffer, index: Expr, mask: Expr | None, lanes: int
-    ) -> list["Access"]:
+    def accesses(self, buffer: ir.Buffer, index: Expr, mask: Expr | None, lanes: int) -> list["Access"]:
         """The fewest reads or writes that cover the lanes of `index`."""
         split = ir.lane_stride(index) if lanes > 1 else None
         if split is None:

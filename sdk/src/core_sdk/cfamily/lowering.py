@@ -20,9 +20,7 @@ def lowered(x: ir.Apply) -> Expr | None:
             return ~a & b if x.op == "lt" else ~a | b
         case "min" | "max":
             return ir.where(a < b if x.op == "min" else b < a, a, b)
-        case "div" | "rem" if (
-            x.dtype.is_signed and a.lo == x.dtype.limits[0] and b.lo < 0 <= b.hi + 1
-        ):
+        case "div" | "rem" if x.dtype.is_signed and a.lo == x.dtype.limits[0] and b.lo < 0 <= b.hi + 1:
             if x.dtype is DType.INDEX or _is_safe_divisor(b):
                 return None
             # The least integer divided by -1 overflows, which traps on some machines.

@@ -23,14 +23,7 @@ app = typer.Typer(
 
 _PANELS = {
     "Getting started": (demo.demo, plugins.targets, plugins.doctor),
-    "Models": (
-        models.compile,
-        models.run,
-        models.bench,
-        diagnose.explain,
-        diagnose.verify,
-        tune.tune,
-    ),
+    "Models": (models.compile, models.run, models.bench, diagnose.explain, diagnose.verify, tune.tune),
     "Deploying": (export.export, export.fetch),
     "Writing a target": (plugins.new_target, plugins.test),
 }

@@ -56,9 +56,7 @@ def demo(
     ok = not failed and all(result.error <= _TOLERANCE for result in results)
     if json:
         output.print_json(
-            {"results": results, "failed": failed, "passed_over": passed_over},
-            ok=ok,
-            reference=reference,
+            {"results": results, "failed": failed, "passed_over": passed_over}, ok=ok, reference=reference
         )
     else:
         print(f"MobileNetV2 with seeded weights, 1x3x{size}x{size}, fp32, checked by {reference}\n")
@@ -67,12 +65,10 @@ def demo(
             print(f"{name} was passed over: {why}")
         for name, why in failed.items():
             print(f"error: {name}: {why}", file=sys.stderr)
-    raise typer.Exit(not ok)
+    raise typer.Exit(0 if ok else 1)
 
 
-def _trial(
-    model: object, target: cc.Target, inputs: dict[str, cc.Array], expected: cc.Array
-) -> _Result:
+def _trial(model: object, target: cc.Target, inputs: dict[str, cc.Array], expected: cc.Array) -> _Result:
     """Compiles past the cache, so that the time is a real one. A wrong result is not timed."""
     from .. import timing, verify
 

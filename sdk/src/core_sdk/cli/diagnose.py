@@ -25,8 +25,7 @@ def explain(
         Path | None, typer.Option(metavar="FILE", help="Writes it all as one self-contained page.")
     ] = None,
     profile: Annotated[
-        bool,
-        typer.Option("--profile", help="Runs the model, and adds a roofline plot to the page."),
+        bool, typer.Option("--profile", help="Runs the model, and adds a roofline plot to the page.")
     ] = False,
     shape: options.Shapes = None,
     precision: options.Precision = None,
@@ -40,9 +39,7 @@ def explain(
     if kernel is not None and not (ir or source):
         raise typer.BadParameter("it goes with --ir or --source", param_hint="--kernel")
     if profile and not html:
-        raise typer.BadParameter(
-            "it goes with --html; see also `sdk bench`", param_hint="--profile"
-        )
+        raise typer.BadParameter("it goes with --html; see also `sdk bench`", param_hint="--profile")
     if options.is_compiled(model, target, shape, precision, records, ir, source, html):
         _print(cc.read_program(model).report, {}, json)
         return
@@ -96,8 +93,7 @@ def verify(
         typer.Option(help="What to compare with.", show_default="onnxruntime if it is installed"),
     ] = None,
     tolerance: Annotated[
-        float | None,
-        typer.Option(min=0, help="The relative error allowed.", show_default="by type"),
+        float | None, typer.Option(min=0, help="The relative error allowed.", show_default="by type")
     ] = None,
     inputs: options.Inputs = None,
     shape: options.Shapes = None,
@@ -135,4 +131,4 @@ def verify(
             group = verdict.divergence.kernel
             print(f"  {group.workload}\n  from {', '.join(map(repr, group.nodes))}")
             print(f"  runs {group.implementation} {group.config} of plugin {group.plugin}")
-    raise typer.Exit(not verdict.ok)
+    raise typer.Exit(0 if verdict.ok else 1)

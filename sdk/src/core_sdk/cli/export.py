@@ -15,18 +15,14 @@ def export(
     model: options.Model,
     target: options.Target = options.DEFAULT_TARGET,
     out: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="The folder to write.", show_default="MODEL"),
+        Path | None, typer.Option("--output", "-o", help="The folder to write.", show_default="MODEL")
     ] = None,
     name: Annotated[
-        str | None,
-        typer.Option(help="Begins each file's and function's name.", show_default="MODEL"),
+        str | None, typer.Option(help="Begins each file's and function's name.", show_default="MODEL")
     ] = None,
     compiler: Annotated[
         str | None,
-        typer.Option(
-            "--cc", metavar="COMMAND", help="A C compiler to link with.", show_default="zig"
-        ),
+        typer.Option("--cc", metavar="COMMAND", help="A C compiler to link with.", show_default="zig"),
     ] = None,
     link: Annotated[bool, typer.Option(help="Also links a shared library and the example.")] = True,
     shape: options.Shapes = None,
@@ -73,6 +69,4 @@ def fetch(
     for target in targets:
         with output.working(f"Preparing {target} (the first link for a triple takes a minute)"):
             device = tools.provide(target, announce)
-        print(
-            f"{target} is ready: it runs on {device.description}{' (emulated)' * device.emulated}."
-        )
+        print(f"{target} is ready: it runs on {device.description}{' (emulated)' * device.emulated}.")

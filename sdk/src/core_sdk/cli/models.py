@@ -19,8 +19,7 @@ def compile(
     model: options.Model,
     target: options.Target = options.DEFAULT_TARGET,
     out: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="The file to write.", show_default="MODEL.ccm"),
+        Path | None, typer.Option("--output", "-o", help="The file to write.", show_default="MODEL.ccm")
     ] = None,
     shape: options.Shapes = None,
     precision: options.Precision = None,
@@ -47,8 +46,7 @@ def run(
     target: options.OptionalTarget = None,
     inputs: options.Inputs = None,
     out: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="An .npz, .safetensors, .npy or .pb file to write."),
+        Path | None, typer.Option("--output", "-o", help="An .npz, .safetensors, .npy or .pb file to write.")
     ] = None,
     shape: options.Shapes = None,
     precision: options.Precision = None,
@@ -71,20 +69,14 @@ def run(
         tensorfiles.write(out, arrays)
     summaries, device = [_summary(name, array) for name, array in arrays.items()], module.device
     if json:
-        output.print_json(
-            {"outputs": summaries}, device=device.description, emulated=device.emulated
-        )
+        output.print_json({"outputs": summaries}, device=device.description, emulated=device.emulated)
         return
     source = "" if inputs else f", with inputs from seed {seed}"
     print(f"Ran on {device.description}{' (emulated)' * device.emulated}{source}.")
     output.table(
         ("output", "type", ">min", ">mean", ">max"),
         (
-            (
-                x["name"],
-                f"{x['dtype']}{x['shape']}",
-                *(f"{x[k]:.6g}" for k in ("min", "mean", "max")),
-            )
+            (x["name"], f"{x['dtype']}{x['shape']}", *(f"{x[k]:.6g}" for k in ("min", "mean", "max")))
             for x in summaries
         ),
     )

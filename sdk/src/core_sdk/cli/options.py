@@ -18,17 +18,11 @@ if TYPE_CHECKING:
 DEFAULT_TARGET = "llvm"
 
 Model = Annotated[Path, typer.Argument(help="A model, such as an ONNX file.", show_default=False)]
-ModelOrModule = Annotated[
-    Path, typer.Argument(help="A model, or a compiled .ccm file.", show_default=False)
-]
-Target = Annotated[
-    str, typer.Option("--target", "-t", help="A kind with its options, a tag, or JSON.")
-]
+ModelOrModule = Annotated[Path, typer.Argument(help="A model, or a compiled .ccm file.", show_default=False)]
+Target = Annotated[str, typer.Option("--target", "-t", help="A kind with its options, a tag, or JSON.")]
 OptionalTarget = Annotated[
     str | None,
-    typer.Option(
-        "--target", "-t", help="What to compile a model for.", show_default=DEFAULT_TARGET
-    ),
+    typer.Option("--target", "-t", help="What to compile a model for.", show_default=DEFAULT_TARGET),
 ]
 Shapes = Annotated[
     list[str] | None,
@@ -64,9 +58,7 @@ def shapes_of(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def inputs_of(
-    files: Sequence[str] | None, specs: Sequence[cc.TensorSpec], seed: int
-) -> dict[str, Array]:
+def inputs_of(files: Sequence[str] | None, specs: Sequence[cc.TensorSpec], seed: int) -> dict[str, Array]:
     from .. import samples, tensorfiles
 
     if files:

@@ -62,25 +62,21 @@ def doctor(json: options.Json = False) -> None:
                     x.name,
                     x.distribution,
                     x.version,
-                    "{} to {}".format(*x.api)
-                    if isinstance(x.api, tuple) and x.api[1:]
-                    else "unknown",
+                    "{} to {}".format(*x.api) if isinstance(x.api, tuple) and x.api[1:] else "unknown",
                     "broken" if x.problem else "loaded",
                 )
                 for x in found.plugins
             ),
         )
         print()
-        devices = (
-            (x.kind, (x.device or "none") + " (emulated)" * x.emulated) for x in found.targets
-        )
+        devices = ((x.kind, (x.device or "none") + " (emulated)" * x.emulated) for x in found.targets)
         output.table(("target", "device"), devices)
         print()
         for finding in found.findings:
             print(f"{'error' if finding.fatal else 'warning'}: {finding}")
         if not found.findings:
             print("Nothing is wrong.")
-    raise typer.Exit(not found.ok)
+    raise typer.Exit(0 if found.ok else 1)
 
 
 def new_target(
@@ -98,9 +94,7 @@ def new_target(
     if extends and library:
         raise typer.BadParameter("choose --extends or --library, not both")
     folder = scaffold(name, "extends" if extends else "library" if library else "kind", Path())
-    print(
-        f"Wrote {folder}. Next:\n  pip install -e {shlex.quote(f'./{folder}')}\n  sdk test {name}"
-    )
+    print(f"Wrote {folder}. Next:\n  pip install -e {shlex.quote(f'./{folder}')}\n  sdk test {name}")
 
 
 def test(
@@ -149,4 +143,4 @@ def test(
         output.print_json(outcome, ok=outcome.ok)
     else:
         print(outcome)
-    raise typer.Exit(not outcome.ok)
+    raise typer.Exit(0 if outcome.ok else 1)

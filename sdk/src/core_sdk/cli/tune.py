@@ -18,24 +18,18 @@ _HEADINGS = ("kernel", ">uses", ">tried", ">untuned", ">best", "with")
 
 def tune(
     model: options.Model,
-    records: Annotated[
-        Path, typer.Option(help="The file to append trials to, and to resume from.")
-    ],
+    records: Annotated[Path, typer.Option(help="The file to append trials to, and to resume from.")],
     target: options.Target = options.DEFAULT_TARGET,
     trials: Annotated[int | None, typer.Option(min=1, help="How many more trials to run.")] = None,
     seconds: Annotated[float | None, typer.Option(min=0, help="How long to search.")] = None,
     search: Annotated[
         Literal["guided", "random", "exhaustive"] | None,
-        typer.Option(
-            help="How to pick candidates.", show_default="guided, if XGBoost is installed"
-        ),
+        typer.Option(help="How to pick candidates.", show_default="guided, if XGBoost is installed"),
     ] = None,
     patience: Annotated[
         int | None, typer.Option(min=1, help="Leaves a kernel after this many trials with no gain.")
     ] = None,
-    timeout: Annotated[
-        float, typer.Option(min=0.1, help="Seconds after which a trial has failed.")
-    ] = 60,
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds after which a trial has failed.")] = 60,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler with devices.")
     ] = None,
@@ -70,9 +64,7 @@ def tune(
                 report=lambda progress: say(_live(progress)),
             )
         except KeyboardInterrupt:
-            sys.exit(
-                f"interrupted; the finished trials are in {records}, and the same command resumes"
-            )
+            sys.exit(f"interrupted; the finished trials are in {records}, and the same command resumes")
     if json:
         output.print_json(result)
         return
@@ -89,14 +81,7 @@ def _rows(progress: Progress) -> list[tuple[object, ...]]:
 
     tasks = sorted(progress.tasks, key=lambda task: -task.count * (task.best or 0))
     return [
-        (
-            x.workload,
-            x.count,
-            f"{x.trials}/{x.candidates}",
-            shown(x.untuned),
-            shown(x.best),
-            x.schedule,
-        )
+        (x.workload, x.count, f"{x.trials}/{x.candidates}", shown(x.untuned), shown(x.best), x.schedule)
         for x in tasks
     ]
 

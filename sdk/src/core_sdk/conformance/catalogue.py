@@ -3,7 +3,5 @@
 from . import contractions, elementwise, movement, procedures, reductions
 
 CASES = tuple(
-    case
-    for part in (elementwise, movement, reductions, contractions, procedures)
-    for case in part.cases()
+    case for part in (elementwise, movement, reductions, contractions, procedures) for case in part.cases()
 )

@@ -55,9 +55,7 @@ class Subject:
 
     def judge(self, inputs: Mapping[str, Array], outputs: list[Array]) -> str | None:
         expected = self.graph.evaluate(inputs, wide=True)
-        for (name, x), found, right in zip(
-            self.graph.outputs.items(), outputs, expected, strict=True
-        ):
+        for (name, x), found, right in zip(self.graph.outputs.items(), outputs, expected, strict=True):
             if problem := mismatch(found, right, x.dtype, tolerance({x.dtype})):
                 return f"output {name!r}: {problem}"
         return None

@@ -51,9 +51,7 @@ _PRODUCTS = {
     "matmul.primes": _Product((13, 29), (29, 67), usual=tuple(_TYPES)),
     "matmul.tiles": _Product((32, 64), (64, 64), usual=("float32", *_NARROW)),
     "matmul.inputs": _Product((17, 23), (23, 35), constant=False, usual=("float32", "u8i8")),
-    "matmul.batched": _Product(
-        (2, 3, 9, 16), (2, 3, 16, 24), None, 1, False, ("float32", "float16")
-    ),
+    "matmul.batched": _Product((2, 3, 9, 16), (2, 3, 16, 24), None, 1, False, ("float32", "float16")),
     "matmul.broadcast": _Product((2, 1, 5, 7), (3, 7, 19)),
     "matmul.tokens": _Product((2, 7, 24), (24, 40), usual=()),
     "matmul.row": _Product((1, 131), (131, 70), usual=("float32", "u8i8")),
@@ -77,9 +75,7 @@ _PRODUCTS = {
     "conv.depthwise-strided": _Product(
         (1, 9, 8, 32), (3, 3, 1, 32), _HALVING, 32, usual=("float32", "float16")
     ),
-    "conv.depthwise-5x5": _Product(
-        (1, 6, 4, 40), (5, 5, 1, 40), Window.square(5, 1, 2), 40, usual=()
-    ),
+    "conv.depthwise-5x5": _Product((1, 6, 4, 40), (5, 5, 1, 40), Window.square(5, 1, 2), 40, usual=()),
     "conv.depthwise-dilated": _Product((1, 7, 9, 8), (2, 3, 1, 8), _ODD, 8, False, ()),
     "conv.multiplier": _Product((1, 5, 5, 3), (3, 3, 1, 6), _SAME, 3),
     "conv.one-pixel": _Product((1, 1, 1, 8), (3, 3, 8, 8), _SAME, usual=()),

@@ -6,9 +6,7 @@ from core_compiler import ops
 from .case import Draw
 
 
-def layer(
-    d: Draw, x: cc.Value, filters: int, size: int, stride: int = 1, groups: int = 1
-) -> cc.Value:
+def layer(d: Draw, x: cc.Value, filters: int, size: int, stride: int = 1, groups: int = 1) -> cc.Value:
     weights = d.weights((size, size, x.shape[-1] // groups, filters))
     window = ops.Window.square(size, stride, size // 2)
     return ops.conv(x, weights, window=window, groups=groups) + d.constant((filters,))

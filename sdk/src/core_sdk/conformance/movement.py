@@ -14,9 +14,7 @@ Build = Callable[[str, Draw], cc.Value]
 
 
 def _pad(mode: str, t: str, d: Draw) -> cc.Value:
-    return ops.pad(
-        d.input((3, 5, 19), t), d.input((), t), pads=((0, 1), (4, -1), (2, 3)), mode=mode
-    )
+    return ops.pad(d.input((3, 5, 19), t), d.input((), t), pads=((0, 1), (4, -1), (2, 3)), mode=mode)
 
 
 _MOVES: dict[str, Build] = {
@@ -33,9 +31,7 @@ _MOVES: dict[str, Build] = {
         d.input((10,), t), starts=(0,), steps=(-1,), shape=(0,)
     ),
     **{f"pad.{mode}": partial(_pad, mode) for mode in ("constant", "edge", "reflect", "wrap")},
-    "concat.channels": lambda t, d: ops.concat(
-        *(d.input((2, 3, n), t) for n in (5, 0, 17, 1)), axis=2
-    ),
+    "concat.channels": lambda t, d: ops.concat(*(d.input((2, 3, n), t) for n in (5, 0, 17, 1)), axis=2),
     "concat.rows": lambda t, d: ops.concat(d.input((2, 33), t), d.constant((3, 33), t), axis=0),
     "gather.rows": lambda t, d: ops.gather(
         d.constant((11, 19), t), d.input((2, 3), "int64", (-11, 10)), axis=0
@@ -43,9 +39,7 @@ _MOVES: dict[str, Build] = {
     "gather.negative": lambda t, d: ops.gather(
         d.input((5,), t), d.given(np.array([-1, -3, 0], np.int32)), axis=0
     ),
-    "gather.out-of-range": lambda t, d: ops.gather(
-        d.input((3, 7), t), d.input((19,), "int32"), axis=1
-    ),
+    "gather.out-of-range": lambda t, d: ops.gather(d.input((3, 7), t), d.input((19,), "int32"), axis=1),
     "gather_elements.columns": lambda t, d: ops.gather_elements(
         d.input((5, 7), t), d.input((4, 19), "int64", (-7, 6)), axis=1
     ),

@@ -89,9 +89,7 @@ def cases() -> Iterator[Case]:
             if len(axes) == 1:
                 build = partial(_on, ops.softmax, shape, dtype, {"axis": axes[0]})
                 yield Case(f"softmax.{name}", build, rare)
-    yield Case(
-        "softmax.log", partial(_on, ops.softmax, (3, 37), "float32", {"axis": 1, "log": True})
-    )
+    yield Case("softmax.log", partial(_on, ops.softmax, (3, 37), "float32", {"axis": 1, "log": True}))
     yield Case("softmax.masked", _masked)
     rms = {"axes": (1,), "epsilon": 1e-6, "center": False}
     yield Case("normalize.rms", partial(_on, ops.normalize, (3, 64), "float32", rms))

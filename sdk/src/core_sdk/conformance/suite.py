@@ -55,9 +55,7 @@ def run(
     if schedule is None:
         suite.run_checks([name for name in CHECKS if name in wanted])
 
-    chosen = (
-        c for c in cases if c.name in wanted and (thorough or not c.thorough or c.name in only)
-    )
+    chosen = (c for c in cases if c.name in wanted and (thorough or not c.thorough or c.name in only))
     natural = list(suite.prepare(chosen))
     if schedule is None:
         planned = [*natural, *trials.sampled(natural, seed, thorough=thorough)]
@@ -98,9 +96,7 @@ class _Entry:
 
 
 class _Suite:
-    def __init__(
-        self, target: cc.Target, device: cc.Device | None, remote: str | None, seed: int
-    ) -> None:
+    def __init__(self, target: cc.Target, device: cc.Device | None, remote: str | None, seed: int) -> None:
         self.target, self.device, self.remote, self.seed = target, device, remote, seed
         self.outcome = Outcome(str(target))
         if device:

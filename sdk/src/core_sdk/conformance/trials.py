@@ -83,9 +83,7 @@ def forced(trial: Trial, schedule: str, config: cc.Config | None) -> Iterator[Tr
         if candidate.name == schedule:
             for each in candidate.schedule.space(workload):
                 if config is None or each == config:
-                    yield Trial(
-                        trial.sample, trial.workloads, workload.key, cc.Choice(schedule, each)
-                    )
+                    yield Trial(trial.sample, trial.workloads, workload.key, cc.Choice(schedule, each))
 
 
 def sampled(trials: Sequence[Trial], seed: int, *, thorough: bool) -> Iterator[Trial]:
@@ -98,10 +96,7 @@ def sampled(trials: Sequence[Trial], seed: int, *, thorough: bool) -> Iterator[T
             if trial.sample.case.exhaustive:
                 for config in configs:
                     yield Trial(
-                        trial.sample,
-                        trial.workloads,
-                        workload.key,
-                        cc.Choice(candidate.name, config),
+                        trial.sample, trial.workloads, workload.key, cc.Choice(candidate.name, config)
                     )
             elif configs:
                 pools[candidate.name].append((trial, workload.key, configs))

@@ -46,8 +46,7 @@ def attention(k: ir.Builder, w: cc.Workload, *, vectors: int) -> None:
             tile = Tile(k, dot, tall, count)
             for step in k.range(steps):
                 tile.multiply(
-                    lambda i: left(first + i, step),
-                    lambda j: right[step, j * lanes + ir.lane(lanes)],
+                    lambda i: left(first + i, step), lambda j: right[step, j * lanes + ir.lane(lanes)]
                 )
             yield from ((first + i, j * lanes + ir.lane(lanes), total) for i, j, total in tile)
 
@@ -65,28 +64,20 @@ def attention(k: ir.Builder, w: cc.Workload, *, vectors: int) -> None:
                 for j in k.range(count):
                     rows = [ir.minimum(start + j * lanes + i, queries - 1) for i in range(lanes)]
                     for first, wide in k.tiles(buffer.shape[0], lanes):
-                        square = [
-                            ir.splat(read(x, row, first + ir.lane(wide)), wide) for row in rows
-                        ]
+                        square = [ir.splat(read(x, row, first + ir.lane(wide)), wide) for row in rows]
                         for n, column in enumerate(transposed(k, square, lanes)):
-                            k.store(
-                                buffer, (first + n, j * lanes + ir.lane(lanes)), column * factor
-                            )
+                            k.store(buffer, (first + n, j * lanes + ir.lane(lanes)), column * factor)
 
             transpose_into(flipped, q, w.attrs["scale"])
             varies = bool(bias) and bias[0].rank > 1 and bias[0].shape[-2] > 1
             if varies:
                 transpose_into(scores, bias[0], 1)
-            for t, at, total in product(
-                length, depth, lambda t, d: read(keys, t, d), flipped, count
-            ):
+            for t, at, total in product(length, depth, lambda t, d: read(keys, t, d), flipped, count):
                 extra = scores[t, at] if varies else read(bias[0], start, t) if bias else 0
                 k.store(scores, (t, at), total + extra)
 
             shares = _exponentiate(k, scores, count * lanes)
-            for e, at, total in product(
-                features, length, lambda e, t: read(values, t, e), scores, count
-            ):
+            for e, at, total in product(features, length, lambda e, t: read(values, t, e), scores, count):
                 k.store(results, (e, at), total * shares[at])
 
             for row, tall in k.tiles(size, lanes):

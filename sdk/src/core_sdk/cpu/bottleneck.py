@@ -58,9 +58,7 @@ def fuse_bottlenecks(graph: cc.Graph, target: cc.Target, _: cc.Precision | None 
         if source is None:
             return None
         if _is_depthwise(value) and source.op is ops.conv and source.attrs["groups"] == 1:
-            is_light = (
-                source.inputs[1].is_constant and source.inputs[1].nbytes < machine.l2_bytes / 8
-            )
+            is_light = source.inputs[1].is_constant and source.inputs[1].nbytes < machine.l2_bytes / 8
             is_wide = x.nbytes / machine.cores > machine.l2_bytes / 2
             if (
                 is_light
@@ -69,15 +67,8 @@ def fuse_bottlenecks(graph: cc.Graph, target: cc.Target, _: cc.Precision | None 
                 and source.inputs[1].shape[-2] < 128
             ):
                 return _block([source, *between, value])
-        elif (
-            source.op is bottleneck
-            and window == ops.Window.square(1)
-            and value.attrs["groups"] == 1
-        ):
-            if (
-                len(_convolutions(source.attrs["layers"])) == 2
-                and weights.nbytes < machine.l2_bytes / 8
-            ):
+        elif source.op is bottleneck and window == ops.Window.square(1) and value.attrs["groups"] == 1:
+            if len(_convolutions(source.attrs["layers"])) == 2 and weights.nbytes < machine.l2_bytes / 8:
                 return _block([*_members(source), *between, value], source)
         return None
 
@@ -94,14 +85,8 @@ def _source(x: cc.Value, readers: Mapping[cc.Value, int]) -> tuple[cc.Value | No
     computed = [value for value in order if not value.is_constant]
     sources = [value for value in computed if value.op.role is not cc.Role.ELEMENTWISE]
     uses = [x, *(y for value in computed if value not in sources for y in value.inputs)]
-    private = all(
-        value.shape == x.shape and readers.get(value, 0) <= uses.count(value) for value in computed
-    )
-    return (
-        (sources[0], computed[1:])
-        if len(sources) == 1 and private and len(computed) < 16
-        else (None, [])
-    )
+    private = all(value.shape == x.shape and readers.get(value, 0) <= uses.count(value) for value in computed)
+    return (sources[0], computed[1:]) if len(sources) == 1 and private and len(computed) < 16 else (None, [])
 
 
 def _members(block: cc.Value) -> list[cc.Value]:
@@ -115,16 +100,10 @@ def _members(block: cc.Value) -> list[cc.Value]:
 def _block(members: list[cc.Value], replaced: cc.Value | None = None) -> cc.Value:
     """One value for the members. Those that read `replaced` read the depthwise convolution."""
     depthwise = [value for value in members if value.op is ops.conv][1]
-    operands = {
-        value: [depthwise if x is replaced else x for x in value.inputs] for value in members
-    }
-    inputs = list(
-        dict.fromkeys(x for value in members for x in operands[value] if x not in operands)
-    )
+    operands = {value: [depthwise if x is replaced else x for x in value.inputs] for value in members}
+    inputs = list(dict.fromkeys(x for value in members for x in operands[value] if x not in operands))
     numbers = {value: n for n, value in enumerate([*inputs, *members])}
-    layers = [
-        Layer(x.op, tuple(numbers[y] for y in operands[x]), tuple(x.attrs.items())) for x in members
-    ]
+    layers = [Layer(x.op, tuple(numbers[y] for y in operands[x]), tuple(x.attrs.items())) for x in members]
     block = bottleneck(*inputs, layers=layers)
     block.origin = tuple(dict.fromkeys(name for value in members for name in value.origin))
     return block
@@ -193,8 +172,7 @@ def schedule(k: ir.Builder, w: cc.Workload, *, band: int, pixels: int) -> None:
         matrix = operands(last[0])[1]
         left = cc.Compute((columns, channels), lambda *i: line[i])
         project = dense(
-            Problem.of(w.target, left, cc.Compute(matrix.shape[2:], lambda *i: matrix[(0, 0, *i)])),
-            columns,
+            Problem.of(w.target, left, cc.Compute(matrix.shape[2:], lambda *i: matrix[(0, 0, *i)])), columns
         )
 
     for image, part in k.parallel(w.shape[0], -(-rows // band)):
@@ -207,9 +185,7 @@ def schedule(k: ir.Builder, w: cc.Workload, *, band: int, pixels: int) -> None:
             for y in k.range(ir.maximum(fresh, 0), ir.minimum(top + span, height)):
 
                 def keep(x: Expr, c: Expr, total: Expr) -> None:
-                    k.store(
-                        ring, (y % span, x, c), finished(first, middle, (image, y, x, c), total)
-                    )
+                    k.store(ring, (y % span, x, c), finished(first, middle, (image, y, x, c), total))
 
                 expand((image * height + y) * width, keep)
 

@@ -28,9 +28,7 @@ def run_length(machine: cc.Machine, window: ops.Window, width: int, most: int = 
 
 
 def space(w: cc.Workload) -> Iterator[cc.Config]:
-    lengths = (
-        run_length(w.target.machine, w.attrs["window"], w.shape[2], most) for most in (8, 14, 4)
-    )
+    lengths = (run_length(w.target.machine, w.attrs["window"], w.shape[2], most) for most in (8, 14, 4))
     return ({"pixels": pixels} for pixels in dict.fromkeys(lengths))
 
 
@@ -65,10 +63,7 @@ def filter_row(
     """
     (tall, wide), (down, across) = window.size, window.dilations
     top = row * window.strides[0] - window.pads[0][0]
-    taps = (
-        ir.maximum((down - 1 - top) // down, 0),
-        ir.minimum((shape[0] - 1 - top) // down + 1, tall),
-    )
+    taps = (ir.maximum((down - 1 - top) // down, 0), ir.minimum((shape[0] - 1 - top) // down + 1, tall))
     for start, length in _runs(k, window, shape[1], window.output(shape[:2])[1], pixels):
         for c in k.vectors(shape[2], lanes):
             totals = [k.register(ir.const(0, weights.dtype), c.lanes) for _ in range(length)]
@@ -78,9 +73,7 @@ def filter_row(
                 uses: dict[int, list[tuple[ir.Register, Expr]]] = {}
                 for n, total in enumerate(totals):
                     for j, factor in enumerate(factors):
-                        uses.setdefault(n * window.strides[1] + j * across, []).append(
-                            (total, factor)
-                        )
+                        uses.setdefault(n * window.strides[1] + j * across, []).append((total, factor))
                 for offset in sorted(uses):
                     column = start * window.strides[1] - window.pads[1][0] + offset
                     if column.hi >= 0 and column.lo < shape[1]:

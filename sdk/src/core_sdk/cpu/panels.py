@@ -40,9 +40,7 @@ class Problem:
             dot = Dot.plain(target.machine, dot.total)
         if spare := -right.shape[-2] % dot.group:
             pads[-1] = (0, spare)
-            right = _padded(
-                right, [(0, spare * (axis == right.rank - 2)) for axis in range(right.rank)], 0
-            )
+            right = _padded(right, [(0, spare * (axis == right.rank - 2)) for axis in range(right.rank)], 0)
 
         copy = None
         strides = cc.strides_of(left) or tuple(range(left.rank, 0, -1))
@@ -51,9 +49,7 @@ class Problem:
             order = sorted(range(left.rank), key=lambda axis: -strides[axis] * (dot.group == 1))
             padded = _padded(left, pads, attrs.get("fill", 0))
             copy = _formula(ops.transpose, padded, axes=order)
-            left = _formula(
-                ops.transpose, copy.stage, axes=[order.index(a) for a in range(left.rank)]
-            )
+            left = _formula(ops.transpose, copy.stage, axes=[order.index(a) for a in range(left.rank)])
         whole = Contraction.conv(left, right, **attrs) if attrs else Contraction.matmul(left, right)
         return cls(_merged(whole), dot, copy)
 
@@ -114,13 +110,7 @@ class Panels:
         return ir.guard(n < self.contraction.columns, self.contraction.right(batch, (*taps, r), n))
 
     def accumulate(
-        self,
-        tile: Tile,
-        batch: Expr,
-        m: Expr,
-        n: Expr,
-        chunk: Expr,
-        turn: tuple[Expr, int] | None = None,
+        self, tile: Tile, batch: Expr, m: Expr, n: Expr, chunk: Expr, turn: tuple[Expr, int] | None = None
     ) -> None:
         """Adds one chunk of the sum to the tile whose corner is (m, n).
 
@@ -134,8 +124,7 @@ class Panels:
             r = (*taps, (chunk * self.steps + step) * dot.group + ir.lane(dot.group))
             here = start + position * stride + ir.lane(lanes)
             tile.multiply(
-                lambda i: self.contraction.left(batch, m + i, r),
-                lambda j: self.packed.flat(here + j * lanes),
+                lambda i: self.contraction.left(batch, m + i, r), lambda j: self.packed.flat(here + j * lanes)
             )
             if turn and self.packed.scope == "constant":
                 prefetch_share(k, self.packed, start, steps, stride, *turn, position)
@@ -147,9 +136,7 @@ class Panels:
             for taps in self.k.nest(*self.walk[:-1]):
                 yield from (ir.as_index((*taps, step)) for step in range(self.steps))
 
-    def results(
-        self, tile: Tile, m: Expr, n: Expr, columns: int
-    ) -> Iterator[tuple[Expr, Expr, Expr]]:
+    def results(self, tile: Tile, m: Expr, n: Expr, columns: int) -> Iterator[tuple[Expr, Expr, Expr]]:
         """(row, columns, totals) for each vector of a tile, less the lanes beyond its `columns`."""
         for i, j, total in tile:
             live = min(self.dot.lanes, columns - j * self.dot.lanes)

@@ -30,9 +30,7 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
 
     def cycles(shape: tuple[int, int]) -> float:
         # Rows that are not evenly spaced each need a pointer, of which few fit in registers.
-        crowded = shape[0] > 8 and (
-            w.op == "conv" and c.total_depth > c.depth[-1] and w.shape[-2] % shape[0]
-        )
+        crowded = shape[0] > 8 and (w.op == "conv" and c.total_depth > c.depth[-1] and w.shape[-2] % shape[0])
         return cover_cycles(c.rows, problem.vectors, shape) * (1.2 if crowded else 1)
 
     def loops(rows: int, vectors: int) -> Iterator[cc.Config]:
@@ -49,33 +47,18 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
             rounds = -(-blocks * panels // machine.cores)
             return rounds * (tiles / blocks + 0.25) + 0.05 * block
 
-        blocks = sorted(
-            {balanced(tiles, n) for n in range(1, min(most, tiles, 64) + 1)}, key=finish_time
-        )
+        blocks = sorted({balanced(tiles, n) for n in range(1, min(most, tiles, 64) + 1)}, key=finish_time)
         others = [n for n in cuts if n in (enough // 2, enough * 2, enough * 4)]
         sizes = dict.fromkeys([blocks[0], *(balanced(tiles, n) for n in (1, 4, 12, 40))])
         for block, chunks, order in combinations(sizes, [enough, *others], (by_rows, not by_rows)):
-            yield {
-                "rows": rows,
-                "vectors": vectors,
-                "block": block,
-                "chunks": chunks,
-                "by_rows": order,
-            }
+            yield {"rows": rows, "vectors": vectors, "block": block, "chunks": chunks, "by_rows": order}
 
     for shape in sorted(tile_shapes(machine, c.rows, problem.vectors), key=cycles)[:10]:
         yield from loops(*shape)
 
 
 def build(
-    k: ir.Builder,
-    w: cc.Workload,
-    *,
-    rows: int,
-    vectors: int,
-    block: int,
-    chunks: int,
-    by_rows: bool,
+    k: ir.Builder, w: cc.Workload, *, rows: int, vectors: int, block: int, chunks: int, by_rows: bool
 ) -> None:
     """A task is `block` tiles of one panel. `by_rows`: neighbouring tasks share rows, not a panel."""
     problem = Problem.of(w.target, *w.inputs, **w.attrs)
@@ -89,9 +72,7 @@ def build(
         for n, columns in k.tile(panel, c.columns, panels.width):
             for chunk in k.range(chunks):
                 for turn in k.range(ir.minimum(tiles - part * block, block)):
-                    for m, height in k.tile(
-                        k.assume(part * block + turn, 0, tiles - 1), c.rows, rows
-                    ):
+                    for m, height in k.tile(k.assume(part * block + turn, 0, tiles - 1), c.rows, rows):
                         tile = Tile(k, problem.dot, height, -(-columns // lanes))
                         if partial:
                             with k.when(chunk > 0):

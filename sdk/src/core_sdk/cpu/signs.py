@@ -27,9 +27,7 @@ def match_signs(graph: cc.Graph, target: cc.Target, _: cc.Precision | None) -> c
         return f"dot.{left}.{right}" in target.intrinsics
 
     def rule(value: cc.Value, _: Mapping[cc.Value, int]) -> cc.Value | None:
-        if value.op not in (ops.conv, ops.matmul) or not all(
-            x.dtype in _OTHER for x in value.inputs
-        ):
+        if value.op not in (ops.conv, ops.matmul) or not all(x.dtype in _OTHER for x in value.inputs):
             return None
         a, b = value.inputs
         is_conv, groups = value.op is ops.conv, value.attrs.get("groups", 1)
@@ -42,9 +40,7 @@ def match_signs(graph: cc.Graph, target: cc.Target, _: cc.Precision | None) -> c
                 value.with_inputs(left, b, **attrs)
                 + _sums(b, range(0 if is_conv else b.rank - 2, b.rank - 1)) * offset
             )
-        if groups > 1 or not (
-            has_dot(a.dtype, _OTHER[b.dtype]) or has_dot(_OTHER[a.dtype], _OTHER[b.dtype])
-        ):
+        if groups > 1 or not (has_dot(a.dtype, _OTHER[b.dtype]) or has_dot(_OTHER[a.dtype], _OTHER[b.dtype])):
             return None
         right, offset = _flipped(b)
         if is_conv:

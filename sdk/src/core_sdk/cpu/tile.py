@@ -38,14 +38,7 @@ def dot_intrinsic(
 
     params = (f"{total}x{lanes}", f"{left}x{group}", f"{right}x{lanes * group}")
     return ir.Intrinsic(
-        f"dot.{left}.{right}",
-        key,
-        params,
-        params[0],
-        emit,
-        meaning,
-        declare or {},
-        frozenset(features),
+        f"dot.{left}.{right}", key, params, params[0], emit, meaning, declare or {}, frozenset(features)
     )
 
 
@@ -103,14 +96,7 @@ class Tile:
 
 
 def prefetch_share(
-    k: ir.Builder,
-    packed: ir.Buffer,
-    start: Expr,
-    steps: int,
-    stride: int,
-    turn: Expr,
-    turns: int,
-    step: Expr,
+    k: ir.Builder, packed: ir.Buffer, start: Expr, steps: int, stride: int, turn: Expr, turns: int, step: Expr
 ) -> None:
     """Prefetches the chunk after the one at `start`, a little at each step of each turn over it.
 
@@ -137,9 +123,7 @@ def step_cycles(rows: int, vectors: int) -> float:
     It starts two multiply-adds and two loads a cycle, each total waits four cycles for its last
     update, and a right vector comes from the second-level cache in about two and a half.
     """
-    return max(rows * vectors / 2, (rows + vectors + 1) / 2, 4, vectors * 2.5) + 0.02 * (
-        rows + vectors
-    )
+    return max(rows * vectors / 2, (rows + vectors + 1) / 2, 4, vectors * 2.5) + 0.02 * (rows + vectors)
 
 
 def cover_cycles(rows: int, vectors: int, shape: tuple[int, int]) -> float:
@@ -148,8 +132,4 @@ def cover_cycles(rows: int, vectors: int, shape: tuple[int, int]) -> float:
     def cuts(extent: int, size: int) -> list[tuple[int, int]]:
         return [(extent // size, size), (extent % size > 0, extent % size)]
 
-    return sum(
-        m * n * step_cycles(i, j)
-        for m, i in cuts(rows, shape[0])
-        for n, j in cuts(vectors, shape[1])
-    )
+    return sum(m * n * step_cycles(i, j) for m, i in cuts(rows, shape[0]) for n, j in cuts(vectors, shape[1]))

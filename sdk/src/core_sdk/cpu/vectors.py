@@ -67,8 +67,7 @@ def fill(
             )
             strays += (scattered(final) + (not _contiguous(position))) / math.prod(tensor.extents)  # type: ignore[assignment]
         masks = sum(
-            x.lanes > 1 and x.dtype is cc.DType.INDEX and isinstance(x, ir.Apply)
-            for x in ir.walk(term)
+            x.lanes > 1 and x.dtype is cc.DType.INDEX and isinstance(x, ir.Apply) for x in ir.walk(term)
         )
         return (1 + masks) / min(math.prod(shape[split:]), lanes) + strays
 
@@ -78,11 +77,7 @@ def fill(
             for index in k.parallel(*shape):
                 store(index, reduce_along(k, tensor, index, lanes))
             return
-    if (
-        not tensor.reduction
-        and cost(split) >= 1
-        and (axis := _reading_axis(tensor, lanes)) is not None
-    ):
+    if not tensor.reduction and cost(split) >= 1 and (axis := _reading_axis(tensor, lanes)) is not None:
         _fill_transposing(k, tensor, store, axis, lanes)
         return
     budget = max(_TASK // max(math.prod(tensor.extents), 1), lanes)
@@ -90,9 +85,7 @@ def fill(
         store(index, element(k, tensor, index))
 
 
-def _vector_tasks(
-    k: ir.Builder, shape: cc.Shape, split: int, lanes: int, budget: int
-) -> Iterator[Index]:
+def _vector_tasks(k: ir.Builder, shape: cc.Shape, split: int, lanes: int, budget: int) -> Iterator[Index]:
     """Vector indices that cover `shape`, in parallel tasks of about `budget` elements."""
     outer, inner = shape[:split], shape[split:]
     length = math.prod(inner)
@@ -116,17 +109,11 @@ def balanced(extent: int, most: int) -> int:
 
 
 def _sample_term(tensor: cc.Compute, lanes: int) -> Expr:
-    return tensor.term(
-        ir.counters(tensor.shape) + _sample(tensor.extents, len(tensor.extents) - 1, lanes)
-    )
+    return tensor.term(ir.counters(tensor.shape) + _sample(tensor.extents, len(tensor.extents) - 1, lanes))
 
 
 def reduce_along(
-    k: ir.Builder,
-    tensor: cc.Compute,
-    index: Index,
-    lanes: int,
-    adapt: Callable[[Expr], Expr] = lambda x: x,
+    k: ir.Builder, tensor: cc.Compute, index: Index, lanes: int, adapt: Callable[[Expr], Expr] = lambda x: x
 ) -> Expr:
     """One element of a reduction, with the vectors along the last reduced axis."""
     assert tensor.reduction
@@ -136,9 +123,7 @@ def reduce_along(
         def term(r: Index) -> Expr:
             return adapt(tensor.term((*index, *r[:-1], start + r[-1] * width + ir.lane(width))))
 
-        totals = accumulate(
-            k, replace(reduction, extents=(*outer, count)), tensor.dtype, term, width
-        )
+        totals = accumulate(k, replace(reduction, extents=(*outer, count)), tensor.dtype, term, width)
         return k.let(ir.fold_lanes(reduction.combine, k.let(totals)))
 
     whole, tail = divmod(length, lanes)
@@ -177,9 +162,7 @@ def _reading_axis(tensor: cc.Compute, lanes: int) -> int | None:
     return None
 
 
-def _fill_transposing(
-    k: ir.Builder, tensor: cc.Compute, store: Store, axis: int, lanes: int
-) -> None:
+def _fill_transposing(k: ir.Builder, tensor: cc.Compute, store: Store, axis: int, lanes: int) -> None:
     """Reads squares in vectors along `axis`, and writes them in vectors along the last axis."""
     *leading, length = tensor.shape
     leading[axis] = -(-leading[axis] // lanes)
@@ -188,9 +171,7 @@ def _fill_transposing(
         for row, tall in k.tile(index[axis], tensor.shape[axis], lanes):
             for start, wide in k.tiles(length, lanes):
                 rows = row + ir.lane(tall)
-                reads = [
-                    ir.splat(tensor[(*before, rows, *after, start + n)], tall) for n in range(wide)
-                ]
+                reads = [ir.splat(tensor[(*before, rows, *after, start + n)], tall) for n in range(wide)]
                 if 2 * length < lanes:  # a few channels: the square is one run of memory
                     picks = [n % wide * tall + n // wide for n in range(tall * wide)]
                     run = ir.unravel(row * wide + ir.lane(tall * wide), tensor.shape[-2:])

@@ -69,9 +69,7 @@ def check(w: cc.Workload) -> str | None:
     if dot.lanes < 4 or channels < dot.lanes:
         return "the channels do not fill a vector"
     pixels, vectors = math.prod(w.shape[:3]), -(-filters // dot.lanes)
-    step = min(
-        cover_cycles(pixels, vectors, x) for x in tile_shapes(w.target.machine, pixels, vectors)
-    )
+    step = min(cover_cycles(pixels, vectors, x) for x in tile_shapes(w.target.machine, pixels, vectors))
     if _estimates(w)[0][0] > max(9 * channels / dot.group * step, weights.nbytes / BYTES_PER_CYCLE):
         return "the transforms and larger weights would cost more than they save"
     return None
@@ -94,9 +92,7 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
 
             blocks = sorted({balanced(groups, n) for n in range(1, most + 1)}, key=finish_time)
             for block in dict.fromkeys([*blocks[:3], balanced(groups, 2 * most)]):
-                yield dict(
-                    height=height, width=width, rows=rows, vectors=vectors, block=block, fused=fused
-                )
+                yield dict(height=height, width=width, rows=rows, vectors=vectors, block=block, fused=fused)
 
 
 @cc.schedule("conv.cpu.winograd", space)
@@ -168,22 +164,14 @@ def winograd(
         for n, columns in k.tile(panel, filters, panels.width):
             for p in k.range(positions):
                 for turn in k.range(ir.minimum(groups - part * block, block)):
-                    for m, tall in k.tile(
-                        k.assume(part * block + turn, 0, groups - 1), tiles, rows
-                    ):
+                    for m, tall in k.tile(k.assume(part * block + turn, 0, groups - 1), tiles, rows):
                         tile = Tile(k, dot, tall, -(-columns // lanes))
-                        panels.accumulate(
-                            tile, zero, turn * rows if fused else m, n, p, (turn, block)
-                        )
+                        panels.accumulate(tile, zero, turn * rows if fused else m, n, p, (turn, block))
                         for i, j, total in tile:
-                            k.store(
-                                products, (turn * rows + i, p, j * lanes + ir.lane(lanes)), total
-                            )
+                            k.store(products, (turn * rows + i, p, j * lanes + ir.lane(lanes)), total)
             for number, slot in tiles_of(part):
                 for f in k.vectors(columns, lanes):
-                    transform_output(
-                        number, [products[slot, p, f] for p in range(positions)], n + f
-                    )
+                    transform_output(number, [products[slot, p, f] for p in range(positions)], n + f)
 
     if fused:
         for (part,) in k.parallel(-(-groups // block)):

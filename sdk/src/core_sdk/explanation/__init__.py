@@ -79,9 +79,7 @@ class _Roofline:
 
     @classmethod
     def of(cls, profile: timing.Profile) -> _Roofline | None:
-        points = [
-            (k, k.gflops / k.gbytes, k.gflops) for k in profile.kernels if k.gflops and k.gbytes
-        ]
+        points = [(k, k.gflops / k.gbytes, k.gflops) for k in profile.kernels if k.gflops and k.gbytes]
         if not points or not profile.peak_gbytes:
             return None
         peaks = profile.peak_gflops.values()

@@ -74,9 +74,7 @@ def export(
     linker = linker or (Compiler.bundled(library.triple) if library.link else None)
     linked = _linked(linker, made, name, library.triple) if link and linker else {}
     if link and not linker:
-        notes.append(
-            f"Link {name}.o with your own compiler for {library.triple}, or name it with --cc."
-        )
+        notes.append(f"Link {name}.o with your own compiler for {library.triple}, or name it with --cc.")
     example = folder / "main.c"
     if example.is_file() and example.read_bytes() != made["main.c"]:
         notes.append(f"{example} differs from this model's example, and was kept as it is.")
@@ -153,15 +151,10 @@ def _check_folder(folder: Path, name: str) -> None:
 
 
 def _linked_names(name: str, triple: str) -> tuple[str, str]:
-    return (
-        f"lib{name}.{'dylib' if re.search('darwin|apple|macos', triple) else 'so'}",
-        f"{name}_example",
-    )
+    return (f"lib{name}.{'dylib' if re.search('darwin|apple|macos', triple) else 'so'}", f"{name}_example")
 
 
-def _linked(
-    linker: Compiler, made: Mapping[str, bytes], name: str, triple: str
-) -> dict[str, bytes]:
+def _linked(linker: Compiler, made: Mapping[str, bytes], name: str, triple: str) -> dict[str, bytes]:
     shared, example = _linked_names(name, triple)
     code, libraries = {f"{name}.o": made[f"{name}.o"]}, ("-lm", "-pthread")
     return {

@@ -36,9 +36,7 @@ class Exportable(cc.Codegen):
     """A code generator whose models can run without Python."""
 
     @abstractmethod
-    def export(
-        self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target, name: str
-    ) -> Library:
+    def export(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target, name: str) -> Library:
         """Like `build`. The functions are called `name`_open, _run, _trace and _close."""
 
 

@@ -66,11 +66,7 @@ class Compiler:
             system = f"linux-{libc}{found[2] or ''}" if libc != "android" else None
         else:
             system = "macos" if re.search("-(darwin|macos)", triple) and not static else None
-        return (
-            Compiler(tuple(zig("cc", "-target", f"{arch}-{system}", "-O2", "-s")))
-            if system
-            else None
-        )
+        return Compiler(tuple(zig("cc", "-target", f"{arch}-{system}", "-O2", "-s"))) if system else None
 
     @staticmethod
     def for_sysroot(triple: str, sysroot: Path) -> Compiler:
@@ -90,10 +86,7 @@ class Compiler:
         """What it makes of `files`. Headers among them are only put in reach of the others."""
         inputs = [name for name in files if not name.endswith(".h")]
         with tempfile.TemporaryDirectory() as folder:
-            caches = {
-                "ZIG_GLOBAL_CACHE_DIR": str(data_dir() / "zig"),
-                "ZIG_LOCAL_CACHE_DIR": folder,
-            }
+            caches = {"ZIG_GLOBAL_CACHE_DIR": str(data_dir() / "zig"), "ZIG_LOCAL_CACHE_DIR": folder}
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
             try:

@@ -28,10 +28,7 @@ class Capture(NamedTuple):
 
 
 def capture(
-    graph: torch.fx.GraphModule,
-    args: Sequence[Any],
-    weights: Collection[int],
-    changed: Sequence[int] = (),
+    graph: torch.fx.GraphModule, args: Sequence[Any], weights: Collection[int], changed: Sequence[int] = ()
 ) -> Capture:
     """Sizes, and arguments that are not tensors, are fixed at those of `args`.
 
@@ -70,9 +67,7 @@ def _empty_like(x: torch.Tensor) -> torch.Tensor:
 def _result(value: Any, given: dict[int, torch.Tensor]) -> Result:
     if not torch.is_tensor(value):
         return lambda args, outputs: value
-    bases = (
-        n for n, x in given.items() if x.dtype is value.dtype and torch._C._is_alias_of(x, value)
-    )
+    bases = (n for n, x in given.items() if x.dtype is value.dtype and torch._C._is_alias_of(x, value))
     if (base := next(bases, None)) is None:
         device = value.device
         return lambda args, outputs: next(outputs).to(device)

@@ -59,9 +59,7 @@ class Compiled:
             self._check()
             with _EXPORTING:
                 if sizes not in self._variants:
-                    self._variants[sizes] = _Variant(
-                        self._graph, args, self._weights, self._options
-                    )
+                    self._variants[sizes] = _Variant(self._graph, args, self._weights, self._options)
         return self._variants[sizes].run(args)
 
     def _check(self) -> None:
@@ -93,11 +91,7 @@ class _Variant:
     """
 
     def __init__(
-        self,
-        graph: torch.fx.GraphModule,
-        args: Sequence[Any],
-        weights: set[int],
-        options: Mapping[str, Any],
+        self, graph: torch.fx.GraphModule, args: Sequence[Any], weights: set[int], options: Mapping[str, Any]
     ) -> None:
         self._capture = capture(graph, args, weights)
         self._changed, named = self._capture.changed, self._capture.inputs.items()
@@ -134,9 +128,7 @@ class _Variant:
         with self._lock:
             built = self._built.get(key)
             if not built or built.fingerprints != fingerprints:
-                self._built = {
-                    k: x for k, x in self._built.items() if all(r() is not None for r in k)
-                }
+                self._built = {k: x for k, x in self._built.items() if all(r() is not None for r in k)}
                 built = self._built[key] = _Built(self._compile(args), fingerprints)
         return built.module
 

@@ -20,8 +20,7 @@ _ROUTES = {
     "a TensorFlow SavedModel": _TF2ONNX.format("--saved-model FOLDER"),
     "a TensorFlow graph": _TF2ONNX.format("--graphdef FILE --inputs NAME:0 --outputs NAME:0"),
     "a TFLite model": _TF2ONNX.format("--tflite FILE"),
-    "a Keras model": "write it with `model.export(FOLDER)`, and "
-    + _TF2ONNX.format("--saved-model FOLDER"),
+    "a Keras model": "write it with `model.export(FOLDER)`, and " + _TF2ONNX.format("--saved-model FOLDER"),
     "an MXNet model": "convert it to ONNX with `mxnet.onnx.export_model(SYMBOL, PARAMS, ...)`",
     "a PyTorch model that has not been exported": "give `torch.export.export(model, inputs)` or "
     'the .pt2 file that it is saved as, or use `torch.compile(model, backend="core")`',

@@ -26,9 +26,7 @@ def _offer(
 
 
 def _winograd_refusal(w: cc.Workload) -> str | None:
-    return winograd_refusal(w) or (
-        None if winograd.wins(w) else "a direct product should be faster"
-    )
+    return winograd_refusal(w) or (None if winograd.wins(w) else "a direct product should be faster")
 
 
 STRATEGIES = [
@@ -45,6 +43,4 @@ STRATEGIES = [
     _offer(cc.ANY_OP, elementwise.transpose, elementwise.transpose_refusal, priority=-1),
     _offer(cc.ANY_OP, elementwise.elementwise, elementwise.refusal, priority=-2),
 ]
-PASSES = [
-    cc.Pass("siblings.gpu", "lower", merge_siblings, key="gpu", priority=-10),
-]
+PASSES = [cc.Pass("siblings.gpu", "lower", merge_siblings, key="gpu", priority=-10)]

@@ -23,9 +23,7 @@ def refusal(w: cc.Workload) -> str | None:
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
     machine, (count, width), length = w.target.machine, w.shape[-2:], w.inputs[1].shape[-2]
     depth, ranked = w.inputs[0].shape[-1], []
-    for rows, team, threads, keys in product(
-        (4, 2, 1), (8, 16, 32), (128, 256, 64, 32), (128, 64, 32, 16)
-    ):
+    for rows, team, threads, keys in product((4, 2, 1), (8, 16, 32), (128, 256, 64, 32), (128, 64, 32, 16)):
         queries, own_keys = threads // team * rows, keys // team
         own_columns = ceil_div(width, team * LANES) * LANES
         pitch = max(own_columns * team, depth)
@@ -39,10 +37,7 @@ def _space(w: cc.Workload) -> Iterator[cc.Config]:
             values = keys * (rows * own_columns + 3.3 * (rows + own_columns))
             step = scores + values + 20 * rows * own_keys + 15 * fetched
             blocks = math.prod(w.shape[:-2]) * ceil_div(count, queries)
-            crowding = (
-                max(ceil_div(blocks, machine.cores) * threads / 128, 1)
-                * max(128 / threads, 1) ** 0.2
-            )
+            crowding = max(ceil_div(blocks, machine.cores) * threads / 128, 1) * max(128 / threads, 1) ** 0.2
             config = {"rows": rows, "team": team, "threads": threads, "keys": keys}
             ranked.append((ceil_div(length, keys) * (step * crowding + 290), config))
     return (config for _, config in sorted(ranked, key=lambda pair: pair[0]))
@@ -101,9 +96,7 @@ def attention(k: ir.Builder, w: cc.Workload, rows: int, team: int, threads: int,
         for step in k.range(steps):
             first = step * keys
             fetch_values.begin(first, 0)
-            biases = [
-                [k.let(_bias(w, head, top + i, first + j)) for j in own_keys] for i in own_rows
-            ]
+            biases = [[k.let(_bias(w, head, top + i, first + j)) for j in own_keys] for i in own_rows]
             fetch_keys.finish(tiles[1])
             k.barrier()
             products = _products(k, tiles[0], tiles[1], own_rows, own_keys)
@@ -134,9 +127,7 @@ def attention(k: ir.Builder, w: cc.Workload, rows: int, team: int, threads: int,
             k.barrier()
             for start, turns in k.tiles(keys // LANES, 4):
                 for turn in range(turns):
-                    multiply(
-                        k, totals, weights, tiles[2], own_rows, own_columns, (start + turn) * LANES
-                    )
+                    multiply(k, totals, weights, tiles[2], own_rows, own_columns, (start + turn) * LANES)
             if steps > 1:
                 k.barrier()
 

@@ -102,9 +102,7 @@ def contract(
                 sums.store(k, team * t.rows + i, j, value)
             k.barrier()
             values = [
-                ir.masked(
-                    i < t.rows, _sum([sums.vector(s * t.rows + i, j) for s in range(t.slices)])
-                )
+                ir.masked(i < t.rows, _sum([sums.vector(s * t.rows + i, j) for s in range(t.slices)]))
                 for i, j in spots
             ]
         for (m, n, mask), value in zip(places, values, strict=True):
@@ -143,9 +141,7 @@ def split_workspace(k: ir.Builder, c: Contraction, dtype: cc.DType, splits: int)
 
 def add_splits(k: ir.Builder, c: Contraction, parts: ir.Buffer, store: Store, threads: int) -> None:
     """A kernel that adds the partial sums in a `split_workspace`, and stores the results."""
-    for batch, m, group in spread(
-        k, (c.batch, c.rows, ceil_div(c.columns, LANES)), min(threads, 128)
-    ):
+    for batch, m, group in spread(k, (c.batch, c.rows, ceil_div(c.columns, LANES)), min(threads, 128)):
         n = group * LANES + ir.lane(LANES)
         total = k.register(ir.const(0, parts.dtype), LANES)
         for first, length in k.tiles(parts.shape[0], 16):

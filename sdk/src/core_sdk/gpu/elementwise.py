@@ -61,9 +61,7 @@ def _split(w: cc.Workload) -> int | None:
 
 
 def transpose_refusal(w: cc.Workload) -> str | None:
-    return refusal(w) or (
-        None if _split(w) else "its reads and writes do not run along different axes"
-    )
+    return refusal(w) or (None if _split(w) else "its reads and writes do not run along different axes")
 
 
 def _transpose_space(w: cc.Workload) -> Iterator[cc.Config]:

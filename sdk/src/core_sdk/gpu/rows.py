@@ -91,9 +91,7 @@ class Row:
             for start, length in self.k.tiles(count or self.turns, 4):
                 places = [self._place(first + start + n) for n in range(length)]
                 values = [self.k.let(self._read(*place)) for place in places]
-                yield from (
-                    (i, value, valid) for (i, valid), value in zip(places, values, strict=True)
-                )
+                yield from ((i, value, valid) for (i, valid), value in zip(places, values, strict=True))
 
     def reduce(self, kind: ReductionKind, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
         """The reduction of `term(element)` over the row, in every thread of its team."""

@@ -95,8 +95,7 @@ def fuse_separable(graph: cc.Graph, target: cc.Target, _: cc.Precision | None) -
         constants = list(dict.fromkeys(y for step in chain for y in step.inputs if y.is_constant))
         numbers = {y: n for n, y in enumerate(constants, 1)}
         steps = [
-            (step.op, tuple(step.attrs.items()), [numbers.get(y, 0) for y in step.inputs])
-            for step in chain
+            (step.op, tuple(step.attrs.items()), [numbers.get(y, 0) for y in step.inputs]) for step in chain
         ]
         fused = separable_conv(
             source, depthwise, pointwise, *constants, window=x.attrs["window"], steps=steps

@@ -30,16 +30,10 @@ class Team:
         k, stride, stop = self.k, self.stride, self.stride * self.size
         totals = [k.let(value) for value in values]
         shuffle = k.intrinsics.get(SHUFFLE)
-        if (
-            shuffle
-            and totals[0].dtype is cc.DType.FLOAT32
-            and self.threads % shuffle.collective == 0
-        ):
+        if shuffle and totals[0].dtype is cc.DType.FLOAT32 and self.threads % shuffle.collective == 0:
             while stride < min(stop, shuffle.collective):
                 for n, total in enumerate(totals):
-                    lanes = [
-                        k.call(shuffle, ir.lanes_of(total, i), stride) for i in range(total.lanes)
-                    ]
+                    lanes = [k.call(shuffle, ir.lanes_of(total, i), stride) for i in range(total.lanes)]
                     totals[n] = k.let(combine(total, ir.join(lanes)))
                 stride *= 2
         while stride < stop:
@@ -50,9 +44,7 @@ class Team:
             k.barrier()
             first = self.thread // (stride * count) * (stride * count) + self.thread % stride
             totals = [
-                k.let(
-                    reduce(combine, (memory[n, first + i * stride, lanes_] for i in range(count)))
-                )
+                k.let(reduce(combine, (memory[n, first + i * stride, lanes_] for i in range(count))))
                 for n in range(len(totals))
             ]
             stride *= count

@@ -72,9 +72,7 @@ class Tile:
     def vector(self, row: Expr | int, column: Expr | int) -> Expr:
         return self.memory.flat(self.offset(row, column) + ir.lane(LANES))
 
-    def store(
-        self, k: ir.Builder, row: Expr, column: Expr, value: Expr, mask: Expr | None = None
-    ) -> None:
+    def store(self, k: ir.Builder, row: Expr, column: Expr, value: Expr, mask: Expr | None = None) -> None:
         offset = self.offset(row, column) + ir.lane(value.lanes)
         k.store_flat(self.memory, offset, value.cast(self.memory.dtype), mask)
 
@@ -100,10 +98,7 @@ class Fetch:
 
     def begin(self, row: Expr | int, column: Expr | int) -> None:
         """Starts to read the tile whose first element is here. The first call declares registers."""
-        values = [
-            ir.masked(wanted, self.matrix.vector(row + i, column + j))
-            for i, j, wanted in self.places
-        ]
+        values = [ir.masked(wanted, self.matrix.vector(row + i, column + j)) for i, j, wanted in self.places]
         if not self.registers:
             self.registers = [self.k.register(value) for value in values]
             return

@@ -46,22 +46,16 @@ def _space(w: cc.Workload) -> Iterator[cc.Config]:
         width = shape[0] * dtype.size / 4
         return abs(math.log2(width * shape[1] * shape[2] / words)) + abs(math.log2(width / 1.4)) / 2
 
-    for threads, (lanes, height, width) in product(
-        block_sizes(machine), sorted(shapes, key=distance)
-    ):
+    for threads, (lanes, height, width) in product(block_sizes(machine), sorted(shapes, key=distance)):
         yield {"lanes": lanes, "height": height, "width": width, "threads": threads}
 
 
-def _build(
-    k: ir.Builder, w: cc.Workload, lanes: int, height: int, width: int, threads: int
-) -> None:
+def _build(k: ir.Builder, w: cc.Workload, lanes: int, height: int, width: int, threads: int) -> None:
     definition = w.definition
     assert isinstance(definition, cc.Compute) and definition.reduction
     reduction = definition.reduction
     patch = (*(1,) * len(w.shape), height, width, lanes)[-len(w.shape) :]
-    for origin in spread(
-        k, [ceil_div(n, size) for n, size in zip(w.shape, patch, strict=True)], threads
-    ):
+    for origin in spread(k, [ceil_div(n, size) for n, size in zip(w.shape, patch, strict=True)], threads):
         channel = origin[-1] * lanes + ir.lane(lanes)
         results = []
         for offsets in product(*map(range, patch[:-1])):
@@ -69,9 +63,7 @@ def _build(
             wanted = ir.inside(pixel, w.shape[:-1])
             total = reduction.identity(definition.dtype)
             for tap in product(*map(range, reduction.extents)):
-                total = reduction.combine(
-                    total, definition.term(ir.as_index((*pixel, channel, *tap)))
-                )
+                total = reduction.combine(total, definition.term(ir.as_index((*pixel, channel, *tap))))
             # A pixel past the edge reads only what the window's own test of the padding lets it.
             results.append(((*pixel, channel), k.let(total), wanted))
         for index, total, wanted in results:

@@ -68,10 +68,7 @@ def transformed(
         image, row, column = ir.unravel(tile, tiles)
         corner = (image, row * size, column * size)
         patch = [
-            [
-                k.let(w.attrs["window"].read(x, corner, (i, j), channel, w.attrs["fill"]))
-                for j in range(span)
-            ]
+            [k.let(w.attrs["window"].read(x, corner, (i, j), channel, w.attrs["fill"])) for j in range(span)]
             for i in range(span)
         ]
         transformed = winograd.input_transform(patch)
@@ -82,9 +79,7 @@ def transformed(
 
     for tile, channel in spread(k, (count, filters), threads):
         image, row, column = ir.unravel(tile, tiles)
-        patch = [
-            [k.let(products[i * span + j, tile, channel]) for j in range(span)] for i in range(span)
-        ]
+        patch = [[k.let(products[i * span + j, tile, channel]) for j in range(span)] for i in range(span)]
         results = winograd.output_transform(patch)
         for i, j in product(range(size), repeat=2):
             pixel = (row * size + i, column * size + j)

@@ -42,9 +42,7 @@ class CCodegen(cc.Codegen):
         if not isinstance(target.options, HostOptions):
             raise cc.PluginError(f"the options of {target.kind.name} must extend HostOptions")
         parts = min(2 * usable_cores(), -(-len(kernels) // 4))
-        sources = {
-            f"kernels{n}.c": print_kernels(kernels[n::parts], self.dialect) for n in range(parts)
-        }
+        sources = {f"kernels{n}.c": print_kernels(kernels[n::parts], self.dialect) for n in range(parts)}
         sources |= {path.name: path.read_text() for path in self.files}
         features = target.machine.features
         flags = [*self.dialect.flags, f"-march={target.options.march}", *self.flags]

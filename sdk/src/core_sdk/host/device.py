@@ -21,10 +21,7 @@ from .codegen import LIBRARY
 from .toolchain import features_of, usable_cores
 
 _STEP = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("kernel", "first_arg", "tasks", "claimed", "done", "finished_ns")
-    ]
+    [(name, np.int64) for name in ("kernel", "first_arg", "tasks", "claimed", "done", "finished_ns")]
 )
 """`Step` in runner.c."""
 
@@ -94,9 +91,7 @@ class HostExecutable(cc.Executable):
             for number, which in self._varying:
                 self._args[number] = addresses[which]
             start = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-            self._library.core_run(
-                steps.ctypes.data, len(steps), self._args.ctypes.data, self.threads
-            )
+            self._library.core_run(steps.ctypes.data, len(steps), self._args.ctypes.data, self.threads)
         return outputs, start, steps
 
 

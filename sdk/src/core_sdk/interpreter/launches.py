@@ -31,9 +31,7 @@ def run(lowering: cc.Lowering, inputs: Mapping[str, Array]) -> list[Array]:
     return [_array(value, arrays) for value in graph.outputs.values()]
 
 
-def run_groups(
-    scheduled: Iterable[tuple[cc.Group, cc.Selection]], arrays: dict[cc.Value, Array]
-) -> None:
+def run_groups(scheduled: Iterable[tuple[cc.Group, cc.Selection]], arrays: dict[cc.Value, Array]) -> None:
     """Adds each group's result to `arrays`, which must hold the model's inputs."""
     for group, selection in scheduled:
         arrays[group.root] = run_selection(selection, [_array(x, arrays) for x in group.inputs])
@@ -98,9 +96,7 @@ class _Run:
         written = {buffer for stmt in launch.statements for buffer in _written_by(stmt)}
         for buffer in kernel.params:
             self.memory[buffer].watch(buffer in written and kernel.tasks * kernel.threads > 1)
-        private = kernel.allocated_bytes("local") * kernel.threads + kernel.allocated_bytes(
-            "shared"
-        )
+        private = kernel.allocated_bytes("local") * kernel.threads + kernel.allocated_bytes("shared")
         batch = max(min(_WORKERS // kernel.threads, _PRIVATE_BYTES // max(private, 1)), 1)
         groups = (x.intrinsic.collective for x in kernel.exprs if isinstance(x, ir.Call))
         batch += -batch % max(max(groups, default=1) // kernel.threads, 1)  # keeps clusters whole
@@ -129,6 +125,4 @@ def _blame(suspects: Mapping[ir.Stmt, str], store: ir.Stmt) -> Fault:
     stmt, read = next(iter(suspects.items()))
     others = sorted({other.source for other in suspects} - {stmt.source})
     also = f" (as do {', '.join(others)})" if others else ""
-    return Fault(
-        "unwritten", stmt, f"{read}, which nothing has written{also}, and the result depends on it"
-    )
+    return Fault("unwritten", stmt, f"{read}, which nothing has written{also}, and the result depends on it")

@@ -16,9 +16,7 @@ from .memory import Fault, Launch, Memory
 class Lockstep:
     """The workers of some `tasks`. Branches and uneven loops narrow the `active` ones."""
 
-    def __init__(
-        self, launch: Launch, tasks: range, memory: dict[ir.Buffer, Memory], poison: int
-    ) -> None:
+    def __init__(self, launch: Launch, tasks: range, memory: dict[ir.Buffer, Memory], poison: int) -> None:
         kernel = launch.kernel
         self.launch = launch
         self.memory = dict(memory)
@@ -154,9 +152,7 @@ class Lockstep:
                     f"{self.launch.name(who)} is out of bounds at {found}: {claim} {lo} to {hi}",
                 )
 
-    def places(
-        self, buffer: ir.Buffer, index: ir.Expr, mask: ir.Expr | None
-    ) -> tuple[Array, Array]:
+    def places(self, buffer: ir.Buffer, index: ir.Expr, mask: ir.Expr | None) -> tuple[Array, Array]:
         """The elements of `memory[buffer]` that an access names, and which of them it touches."""
         offsets, memory = self.value(index), self.memory[buffer]
         live = self.active if mask is None else self.active & self.value(mask)
@@ -186,9 +182,7 @@ class Lockstep:
         memory.note_reads(self.launch, self.stmt, places, workers)
         if self.stmt not in self.suspects and not (written := memory.written[places]).all():
             at = np.argmin(written)
-            self.suspects[self.stmt] = (
-                f"{self.launch.name(workers[at])} reads {memory.element(places[at])}"
-            )
+            self.suspects[self.stmt] = f"{self.launch.name(workers[at])} reads {memory.element(places[at])}"
 
     def store(self, stmt: ir.Store) -> None:
         values = self.value(stmt.value)
@@ -258,9 +252,7 @@ class _Pointers:
         if places.size:
             self.before[places] = self.memory.bits[places]
             ranked = rows[np.argsort(self.starts[rows])]
-            self.writes.append(
-                (places, ranked[np.searchsorted(self.starts[ranked], places, "right") - 1])
-            )
+            self.writes.append((places, ranked[np.searchsorted(self.starts[ranked], places, "right") - 1]))
         else:
             self.reads.append(rows[self.valid[rows]])
 

@@ -112,18 +112,14 @@ class Memory:
             self._check(launch, stmt, places, workers, "reads", writes, "wrote")
             reads.note(launch, stmt, places, workers)
 
-    def write(
-        self, launch: Launch, stmt: ir.Stmt, places: Array, workers: Array, values: Array
-    ) -> None:
+    def write(self, launch: Launch, stmt: ir.Stmt, places: Array, workers: Array, values: Array) -> None:
         """Workers may write one element if they agree on its value, as overlapping tiles do."""
         bits = values.view(self.bits.dtype)
         changes = self.bits[places] != bits
         self.bits[places] = bits
         self.note_writes(launch, stmt, places, workers, changes)
         if self._touches and (lost := self.bits[places] != bits).any():
-            self._check(
-                launch, stmt, places[lost], workers[lost], "writes", self._touches[1], "wrote"
-            )
+            self._check(launch, stmt, places[lost], workers[lost], "writes", self._touches[1], "wrote")
 
     def note_writes(
         self, launch: Launch, stmt: ir.Stmt, places: Array, workers: Array, changes: Array

@@ -36,9 +36,7 @@ def table() -> str:
         if name in OPERATORS or (has_function(schema) and name not in _RANDOM):
             ragged = name in Ragged.rules or name in Measures.rules
             marks = " | ".join("yes" * mark for mark in (name in Quantized.rules, ragged))
-            rows.append(
-                f"| {name} | {'lowered' if name in OPERATORS else 'expanded'} | {marks} |\n"
-            )
+            rows.append(f"| {name} | {'lowered' if name in OPERATORS else 'expanded'} | {marks} |\n")
         else:
             missing.append(name)
     return f"{_HEAD}{''.join(rows)}\n## Not supported\n\n{', '.join(missing)}.\n"

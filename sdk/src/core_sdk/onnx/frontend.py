@@ -42,10 +42,7 @@ class OnnxFrontend(cc.Frontend):
 
 
 def _file_digest(path: Path) -> str:
-    with (
-        regular(path).open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-    ):
+    with regular(path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         digest = hashlib.sha256(data)
         locations = set()
         for match in _LOCATION.finditer(data):

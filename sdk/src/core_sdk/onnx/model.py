@@ -34,9 +34,7 @@ class Model(cc.Traceable):
         proto, path = load(source)
         parser = Parser(path)
         self.body, self.opsets = parser.graph(proto.graph), opsets_of(proto)
-        self.functions = {
-            (f.domain, f.name, f.overload): parser.function(f) for f in proto.functions
-        }
+        self.functions = {(f.domain, f.name, f.overload): parser.function(f) for f in proto.functions}
         problems = {f"the type {name}": users for name, users in parser.unsupported.items()}
         for body in (self.body, *self.functions.values()):
             for node in body.walk():
@@ -44,9 +42,7 @@ class Model(cc.Traceable):
                     problems.setdefault(problem, []).append(node.name)
         if problems:
             lines = [f"  {problem}, in {_some(names)}" for problem, names in problems.items()]
-            raise cc.ModelError(
-                "\n".join([f"{path or 'the model'} uses what is not supported:", *lines])
-            )
+            raise cc.ModelError("\n".join([f"{path or 'the model'} uses what is not supported:", *lines]))
         if self._size(self.body, {}) > MAX_NODES:
             raise cc.ModelError(TOO_MANY)
         for ports in (self.body.inputs, self.body.outputs):
@@ -86,10 +82,7 @@ class Model(cc.Traceable):
         scope = Scope(trace, self.functions, self.opsets)
         results = scope.run(self.body, arguments)
         end = Call(scope, Node("", "output", "", [], [], {}))
-        return [
-            cc.Sized(x.value, x.axis, x.size) if isinstance(x, Ragged) else end.plain(x)
-            for x in results
-        ]
+        return [cc.Sized(x.value, x.axis, x.size) if isinstance(x, Ragged) else end.plain(x) for x in results]
 
 
 def _since(op: str, version: int) -> int:

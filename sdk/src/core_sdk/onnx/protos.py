@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -20,9 +21,7 @@ import core_compiler as cc
 from .frontend import external_file, regular
 
 DTYPES: dict[int, cc.DType] = {
-    helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype
-    for dtype in cc.DType
-    if dtype is not cc.DType.INDEX
+    helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in cc.DType if dtype is not cc.DType.INDEX
 }
 
 MAX_DEPTH = 64
@@ -140,6 +139,15 @@ def load(model: object) -> tuple[onnx.ModelProto, Path | None]:
     return proto, path
 
 
+def _off_heap(array: cc.Array) -> cc.Array:
+    """A large array in pages of its own, which go back to the system once it has been packed."""
+    if array.nbytes < 1 << 19:
+        return array
+    pages = np.frombuffer(mmap.mmap(-1, array.nbytes, access=mmap.ACCESS_COPY), array.dtype)
+    pages[:] = array.reshape(-1)
+    return pages.reshape(array.shape)
+
+
 def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in proto.opset_import}
 
@@ -186,9 +194,7 @@ class Parser:
             elif x.name in ("to", "dtype", "output_dtype") and x.i:
                 self.check(x.i, name)
         inputs, outputs = list(proto.input), list(proto.output)
-        return Node(
-            _domain(proto.domain), proto.op_type, name, inputs, outputs, attrs, proto.overload
-        )
+        return Node(_domain(proto.domain), proto.op_type, name, inputs, outputs, attrs, proto.overload)
 
     def attribute(self, proto: AttributeProto, owner: str) -> Any:
         if proto.ref_attr_name:
@@ -234,7 +240,7 @@ class Parser:
             return cc.constant(0)
         try:
             external = proto.data_location == TensorProto.EXTERNAL
-            return cc.constant(self.external(proto) if external else numpy_helper.to_array(proto))
+            return cc.constant(self.external(proto) if external else _off_heap(numpy_helper.to_array(proto)))
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise cc.ModelError(f"the tensor {owner!r} is damaged ({error})") from None
 
@@ -260,20 +266,14 @@ class Parser:
             flat = places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)
             dense.put(flat, values)
         except MemoryError:
-            raise cc.ModelError(
-                f"the tensor {name!r} is too large for this machine's memory"
-            ) from None
+            raise cc.ModelError(f"the tensor {name!r} is too large for this machine's memory") from None
         except (ValueError, TypeError, IndexError) as error:
             raise cc.ModelError(f"the tensor {name!r} is damaged ({error})") from None
         return cc.constant(dense)
 
 
 def function_of(
-    schema: onnx.defs.OpSchema,
-    version: int,
-    node: Node,
-    attrs: Mapping[str, Any],
-    inputs: list[Any],
+    schema: onnx.defs.OpSchema, version: int, node: Node, attrs: Mapping[str, Any], inputs: list[Any]
 ) -> Body:
     """The body with which ONNX defines an operator, for these attributes and inputs."""
     fixed, dependent = (
@@ -288,7 +288,7 @@ def function_of(
         names = [name if x is not None else "" for name, x in zip(node.inputs, inputs, strict=True)]
         proto = helper.make_node(node.op, names, node.outputs, domain=node.domain)
         for name, value in attrs.items():
-            kind = schema.attributes[name].type.value
+            kind: Any = int(schema.attributes[name].type)  # type: ignore[call-overload]
             proto.attribute.append(helper.make_attribute(name, _message(value), attr_type=kind))
         text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
             version, proto.SerializeToString(), [_type(x).SerializeToString() for x in inputs]

@@ -139,9 +139,7 @@ class Call:
         keywords = {name.lower(): attr for name, attr in attrs.items()}
         for form in dict.fromkeys(type(x) for x in inputs if isinstance(x, Deferred)):
             if rule := form.rules.get(node.kind):
-                given = [
-                    x if isinstance(x, (form, *form.companions)) else self.plain(x) for x in inputs
-                ]
+                given = [x if isinstance(x, (form, *form.companions)) else self.plain(x) for x in inputs]
                 if (results := rule(self, *given, **keywords)) is not NotImplemented:
                     return results if isinstance(results, tuple) else (results,)
         inputs = [self.plain(x) for x in inputs]
@@ -156,9 +154,7 @@ class Call:
         opsets = {**self.scope.opsets, **body.opsets}
         used = zip(body.outputs, self.node.outputs, strict=False)
         body = replace(body, outputs=[port if name else Port("") for port, name in used])
-        return tuple(
-            self.run(body, inputs, opsets=opsets, names=ChainMap(), attrs=attrs, caller=self.name)
-        )
+        return tuple(self.run(body, inputs, opsets=opsets, names=ChainMap(), attrs=attrs, caller=self.name))
 
     def run(self, body: Body, inputs: Sequence[Any], **changes: Any) -> list[Any]:
         """The outputs of a graph that belongs to this node."""

@@ -209,7 +209,5 @@ def between(x: Value, low: Any, high: Any) -> Value:
 
 def matmul(a: Value, b: Value) -> Value:
     """NumPy's `matmul`, in the operands' accumulator type."""
-    product = ops.matmul(
-        unsqueeze(a, 0) if a.rank == 1 else a, unsqueeze(b, 1) if b.rank == 1 else b
-    )
+    product = ops.matmul(unsqueeze(a, 0) if a.rank == 1 else a, unsqueeze(b, 1) if b.rank == 1 else b)
     return squeeze(product, *[-2] * (a.rank == 1), *[-1] * (b.rank == 1))

@@ -69,10 +69,7 @@ class RemoteExecutable(cc.Executable):
         self._device, self._program, self.unit = device, program, device.unit
         header = weights_header(program.plan)
         self._runner = device.link(program, header)
-        self._files = (
-            Upload([memoryview(self._runner.executable)]),
-            Upload(weights_file(program, header)),
-        )
+        self._files = (Upload([memoryview(self._runner.executable)]), Upload(weights_file(program, header)))
         self._lock = threading.Lock()
         self._session: Session | None = self._start()
 
@@ -94,9 +91,7 @@ class RemoteExecutable(cc.Executable):
             raise
         return session
 
-    def _call(
-        self, kind: Kind, inputs: Sequence[cc.Array], reply: Sequence[cc.Array], runs: int = 1
-    ) -> None:
+    def _call(self, kind: Kind, inputs: Sequence[cc.Array], reply: Sequence[cc.Array], runs: int = 1) -> None:
         request = [words(runs)] * (kind != Kind.RUN) + [_bytes(array) for array in inputs]
         with self._lock:
             session, self._session = self._session, None

@@ -6,21 +6,11 @@ import re
 
 import core_compiler as cc
 
-_SIGNALS = {
-    4: "SIGILL",
-    5: "SIGTRAP",
-    6: "SIGABRT",
-    7: "SIGBUS",
-    8: "SIGFPE",
-    9: "SIGKILL",
-    11: "SIGSEGV",
-}
+_SIGNALS = {4: "SIGILL", 5: "SIGTRAP", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV"}
 """By Linux's numbers, whatever the host is."""
 _ALARM = 14
 
-_REBUILD = (
-    "put the library that the module was compiled for there, and name its folder with ?libs=FOLDER"
-)
+_REBUILD = "put the library that the module was compiled for there, and name its folder with ?libs=FOLDER"
 _LOADER = {
     r"loading shared libraries: (\S+): cannot open|Error loading shared library (\S+):": (
         "lacks the library {0}; install it there, or name its folder with ?libs=FOLDER"
@@ -73,17 +63,12 @@ def signalled(name: str, number: int, where: str, log: str, timeout: int) -> cc.
         return cc.DeviceError(f"a C++ exception was thrown on {name}, {where}: {what}")
     signal = _SIGNALS.get(number, f"signal {number}")
     hint = "; the CPU may lack an instruction, so check -mcpu and -mattr" * (signal == "SIGILL")
-    return cc.DeviceError(
-        f"the model crashed on {name} with {signal}, {where}{hint}\n{log}".strip()
-    )
+    return cc.DeviceError(f"the model crashed on {name} with {signal}, {where}{hint}\n{log}".strip())
 
 
 def whereabouts(program: cc.Program, step: int) -> str:
     for group in program.report.groups:
-        if (
-            step in group.steps
-            and len(program.plan.steps) == program.report.groups[-1].steps[-1] + 1
-        ):
+        if step in group.steps and len(program.plan.steps) == program.report.groups[-1].steps[-1] + 1:
             nodes = f", from {', '.join(map(repr, group.nodes))}" if group.nodes else ""
             kernel = program.plan.steps[step].kernel
             return f"in kernel {kernel} ({group.implementation} for {group.workload}{nodes})"

@@ -59,9 +59,7 @@ def words(*numbers: int) -> memoryview:
 
 def ask_system(transport: Transport) -> list[str]:
     """The device's operating system and architecture."""
-    channel = Channel(
-        transport, "echo @core $(uname -s || echo unknown) $(uname -m || echo unknown)"
-    )
+    channel = Channel(transport, "echo @core $(uname -s || echo unknown) $(uname -m || echo unknown)")
     try:
         return channel.line()
     except ChannelError:
@@ -73,9 +71,7 @@ def ask_system(transport: Transport) -> list[str]:
 class Session:
     """A runner that has greeted us. After any error it is closed, and another must be made."""
 
-    def __init__(
-        self, transport: Transport, program: cc.Program, runner: Upload, weights: Upload
-    ) -> None:
+    def __init__(self, transport: Transport, program: cc.Program, runner: Upload, weights: Upload) -> None:
         self._transport, self._program = transport, program
         settings, files = transport.settings, {x.name: x for x in (runner, weights)}
         home = shlex.quote(settings.dir) if settings.dir else transport.home

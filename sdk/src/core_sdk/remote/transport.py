@@ -81,9 +81,7 @@ class Emulator:
 
     def command(self, cpu: str = "") -> list[str]:
         name = f"qemu-{_QEMU_NAMES.get(self.arch, self.arch)}"
-        if not QEMU.path.is_dir() and (
-            found := shutil.which(f"{name}-static") or shutil.which(name)
-        ):
+        if not QEMU.path.is_dir() and (found := shutil.which(f"{name}-static") or shutil.which(name)):
             program = found
         elif self.arch in _QEMU_NAMES:
             program = str(QEMU.require(self.target) / f"usr/bin/{name}-static")
@@ -114,11 +112,7 @@ def transport_for(url: str | None, emulator: Emulator) -> Transport:
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         key = str(problem["loc"][0])
-        hint = (
-            problem["msg"]
-            if key in Settings.model_fields
-            else cc.suggest(key, Settings.model_fields)
-        )
+        hint = problem["msg"] if key in Settings.model_fields else cc.suggest(key, Settings.model_fields)
         raise cc.InputError(f"cannot use {key!r} in the remote {url!r}. {hint}") from None
     except ValueError as error:
         raise cc.InputError(f"cannot read the remote {url!r}: {error}") from None
@@ -129,10 +123,7 @@ def transport_for(url: str | None, emulator: Emulator) -> Transport:
         case "ssh" if parts.password is not None:
             raise cc.InputError("a remote takes no password; give ssh a key, or use its agent")
         case "ssh" if place:
-            flags = [
-                *(f"-o{x}" for x in _SSH),
-                *(["-F", settings.config] if settings.config else []),
-            ]
+            flags = [*(f"-o{x}" for x in _SSH), *(["-F", settings.config] if settings.config else [])]
             home = '"${XDG_CACHE_HOME:-$HOME/.cache}"'
             return Transport(name, (_program("ssh"), "-T", *flags, "--", name), home, settings)
         case "adb":
@@ -141,9 +132,7 @@ def transport_for(url: str | None, emulator: Emulator) -> Transport:
         case "local" | "qemu" if parts.scheme == "qemu" or not place:
             qemu = emulator.command(place) if parts.scheme == "qemu" else []
             start = (*qemu, *emulator.loader(settings.libs))
-            name, arch = (
-                (f"qemu-{emulator.arch}", emulator.arch) if qemu else ("this machine", host)
-            )
+            name, arch = (f"qemu-{emulator.arch}", emulator.arch) if qemu else ("this machine", host)
             return Transport(name, ("sh", "-c"), _local_home(), settings, arch, bool(qemu), start)
     raise cc.InputError(f"{url!r} is not a remote; write {_EXAMPLES}")
 

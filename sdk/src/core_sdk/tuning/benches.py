@@ -44,13 +44,9 @@ def _prepared(worker: Worker, job: Job, remote: str | None, timeout: float) -> O
         return Outcome(error.status, str(error))
 
 
-def _measured(
-    worker: Worker, job: Job, outcome: Outcome, remote: str | None, timeout: float
-) -> Outcome:
+def _measured(worker: Worker, job: Job, outcome: Outcome, remote: str | None, timeout: float) -> Outcome:
     try:
-        return (
-            worker.call(timeout, measure, job[0], outcome, remote) if outcome.program else outcome
-        )
+        return worker.call(timeout, measure, job[0], outcome, remote) if outcome.program else outcome
     except WorkerError as error:
         return replace(outcome, status=error.status, message=str(error), program=None)
 
@@ -121,9 +117,7 @@ class ClusterBench(Bench):
         workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
         if count := sum(self.resource in worker["resources"] for worker in workers):
             return count
-        raise cc.DeviceError(
-            f"no worker offers a device; start one with --resources {self.resource}=1"
-        )
+        raise cc.DeviceError(f"no worker offers a device; start one with --resources {self.resource}=1")
 
     def _submit(self, function: Callable[..., object], *args: object) -> Any:
         request = dumps((function, args))
@@ -171,9 +165,7 @@ def _whole_trial(remote: str | None, job: Job, timeout: float) -> Outcome:
     return _measured(_RESIDENT, job, _prepared(_RESIDENT, job, remote, timeout), remote, timeout)
 
 
-def _isolated(
-    remote: str | None, timeout: float, function: Callable[..., object], *args: object
-) -> object:
+def _isolated(remote: str | None, timeout: float, function: Callable[..., object], *args: object) -> object:
     try:
         return _RESIDENT.call(10 * timeout, function, *args, remote)
     except WorkerError as error:

@@ -36,23 +36,14 @@ class Task:
         *offered, fallback = (c for c in cc.candidates(w) if not c.refusal(w))
         # The default schedule can be a thousand times slower at a product, and never wins one.
         offered += [fallback] * (w.flops < 1e6)
-        choices = [
-            first,
-            *(cc.Choice(c.name, dict(x)) for c in offered for x in c.schedule.space(w)),
-        ]
+        choices = [first, *(cc.Choice(c.name, dict(x)) for c in offered for x in c.schedule.space(w))]
         shapes = [*(x.shape for x in w.group.anchor.inputs[:2]), w.shape]
         sizes = [n for shape in shapes for n in (1, 1, 1, 1, *shape)[-4:]]
-        return cls(
-            str(w), tuple(sizes), count, list({repr(choice): choice for choice in choices}.values())
-        )
+        return cls(str(w), tuple(sizes), count, list({repr(choice): choice for choice in choices}.values()))
 
     @property
     def times(self) -> dict[int, float]:
-        return {
-            n: x.time
-            for n, x in self.tried.items()
-            if x and x.status == "ok" and x.time is not None
-        }
+        return {n: x.time for n, x in self.tried.items() if x and x.status == "ok" and x.time is not None}
 
     @property
     def untried(self) -> list[int]:
@@ -86,10 +77,7 @@ def features(sizes: Sequence[int], choice: cc.Choice) -> list[float]:
         if isinstance(value, int | float):
             put(name, value)
             if value > 1:
-                put(
-                    f"{name} waste",
-                    max(-(-n // value) * value / max(n, 1) for n in (rows, columns)),
-                )
+                put(f"{name} waste", max(-(-n // value) * value / max(n, 1) for n in (rows, columns)))
         else:
             put(f"{name}={value}", 1)
     return row
@@ -119,9 +107,7 @@ class Guided:
         try:
             import xgboost
         except ImportError:
-            raise cc.Error(
-                "guided search needs XGBoost; install core-sdk with its extra [tune]"
-            ) from None
+            raise cc.Error("guided search needs XGBoost; install core-sdk with its extra [tune]") from None
         self._xgboost: Any = xgboost
         self.history = history
         """Every record so far. Its owner appends to it."""
@@ -145,9 +131,7 @@ class Guided:
         if times:  # where the model sees no difference, stay close to the best so far
             best = np.nan_to_num(task.features[min(times, key=times.__getitem__)], nan=-1)
             near = (np.nan_to_num(task.features[untried], nan=-1) != best).sum(axis=1)
-        return untried[
-            int(np.argmin(expected + 0.01 * near + self._rng.normal(0, 0.005, len(untried))))
-        ]
+        return untried[int(np.argmin(expected + 0.01 * near + self._rng.normal(0, 0.005, len(untried))))]
 
     def _learn(self) -> None:
         baselines: dict[tuple[str, str], float] = {}
@@ -156,9 +140,7 @@ class Guided:
             key = (record.workload, record.device)
             baseline = baselines.setdefault(key, record.time) if record.time else None
             rows.append(features(record.sizes, record.choice))
-            targets.append(
-                min(math.log(record.time / baseline), 1) if record.time and baseline else 1
-            )
+            targets.append(min(math.log(record.time / baseline), 1) if record.time and baseline else 1)
         settings = {
             "max_depth": 5,
             "eta": 0.2,

@@ -47,12 +47,7 @@ class Problem:
         steps = [(x.op, [numbers[y] for y in x.inputs], dict(x.attrs)) for x in group.members]
         route = tuple(numbers[view] for view in group.route)
         return cls(
-            (*leaves, *steps),
-            numbers[group.anchor],
-            route,
-            target.to_dict(),
-            target.registry,
-            model_bytes,
+            (*leaves, *steps), numbers[group.anchor], route, target.to_dict(), target.registry, model_bytes
         )
 
     def lower(self, choice: cc.Choice) -> cc.Lowering:
@@ -70,12 +65,8 @@ class Problem:
             else:
                 values.append(cc.constant(entry))
         graph.output("y", members[-1])
-        group = cc.Group(
-            members[-1], values[self.anchor], members, tuple(values[n] for n in self.route)
-        )
-        return cc.Lowering(
-            graph, cc.Target.parse(self.target, self.registry), lambda _: choice, [group]
-        )
+        group = cc.Group(members[-1], values[self.anchor], members, tuple(values[n] for n in self.route))
+        return cc.Lowering(graph, cc.Target.parse(self.target, self.registry), lambda _: choice, [group])
 
 
 @dataclass(frozen=True)
@@ -104,11 +95,7 @@ class _Repeated(cc.Codegen):
 
     def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         def moved(ref: cc.Ref, copy: int) -> cc.Ref:
-            return (
-                ref._replace(at=ref.at + copy * len(plan.constants))
-                if ref.space == "constant"
-                else ref
-            )
+            return ref._replace(at=ref.at + copy * len(plan.constants)) if ref.space == "constant" else ref
 
         steps = (
             replace(x, args=tuple(moved(ref, n) for ref in x.args))
@@ -132,18 +119,14 @@ def prepare(problem: Problem, choice: cc.Choice, remote: str | None) -> Outcome:
         return Outcome("wrong", fault, code, key)
     weights = sum(probe.program.plan.constants)
     wanted = min(problem.model_bytes, _COLD_BYTES) // weights if weights > _COLD_BYTES >> 10 else 0
-    repeated = _Repeated(
-        target.registry.codegen(target), 1 if device.emulated else min(max(wanted, 3), 64)
-    )
+    repeated = _Repeated(target.registry.codegen(target), 1 if device.emulated else min(max(wanted, 3), 64))
     program = replace(lowering.build(repeated), plan=repeated.plan)
     return Outcome("ok", "", code, key, program=program, copies=repeated.copies)
 
 
 def _fault(probe: Probe, device: cc.Device) -> str | None:
     graph = probe.lowering.graph
-    inputs = seeded_inputs(
-        cc.TensorSpec(name, x.shape, x.dtype) for name, x in graph.inputs.items()
-    )
+    inputs = seeded_inputs([cc.TensorSpec(name, x.shape, x.dtype) for name, x in graph.inputs.items()])
     probe.run(device, inputs)
     for _, overrun in probe.overruns():
         return overrun
@@ -156,11 +139,7 @@ def _fault(probe: Probe, device: cc.Device) -> str | None:
         wrong = found != expected
         if allowed and wrong.mean() < 0.01:
             wrong = np.abs(found.astype(np.float64) - expected) > 1
-    return (
-        f"{wrong.sum()} of {wrong.size} elements differ from the definition"
-        if wrong.any()
-        else None
-    )
+    return f"{wrong.sum()} of {wrong.size} elements differ from the definition" if wrong.any() else None
 
 
 def measure(problem: Problem, outcome: Outcome, remote: str | None) -> Outcome:
@@ -170,11 +149,7 @@ def measure(problem: Problem, outcome: Outcome, remote: str | None) -> Outcome:
     executable, inputs = module.executable, module.arguments(seeded_inputs(module.inputs))
     start = time.perf_counter()
     executable.time(inputs, 1)
-    repeats = (
-        1
-        if module.device.emulated
-        else min(max(int(_SECONDS / (time.perf_counter() - start)), 3), 25)
-    )
+    repeats = 1 if module.device.emulated else min(max(int(_SECONDS / (time.perf_counter() - start)), 3), 25)
     try:
         taken = sum(executable.profile(inputs, repeats))
     except cc.TargetError:
@@ -199,6 +174,4 @@ def _module(program: cc.Program, registry: cc.Registry, remote: str | None) -> c
     constants = cc.allocate_constants(program.plan.constants)
     for memory, data in zip(constants, cycle(program.constants)):
         memory[...] = data
-    return cc.Module(
-        replace(program, constants=constants), cc.Target.parse(program.target, registry), remote
-    )
+    return cc.Module(replace(program, constants=constants), cc.Target.parse(program.target, registry), remote)

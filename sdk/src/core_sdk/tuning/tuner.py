@@ -15,14 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 import core_compiler as cc
-from core_compiler.records import (
-    Record,
-    RecordChooser,
-    append_records,
-    device_key,
-    is_current,
-    read_records,
-)
+from core_compiler.records import Record, RecordChooser, append_records, device_key, is_current, read_records
 
 from .benches import Bench, ClusterBench, LocalBench
 from .search import Guided, Search, Task, exhaustive, random_search
@@ -91,9 +84,7 @@ def tune(
     lowering = cc.lower(model, target, shapes=shapes, precision=precision)
     append_records(path, [])
     bench = (
-        ClusterBench(cluster, lowering.target.kind.name, timeout)
-        if cluster
-        else LocalBench(remote, timeout)
+        ClusterBench(cluster, lowering.target.kind.name, timeout) if cluster else LocalBench(remote, timeout)
     )
     with closing(bench):
         tuner = _Tuner(lowering, path, history, bench, report)
@@ -138,9 +129,7 @@ class _Tuner:
         self.trials = self.failures = 0
         uses = Counter(id(selection) for _, selection in lowering.scheduled)
         self.workloads = {Task.of(x, uses[id(x)]): x.workload for x in lowering.selections}
-        self.model_bytes = sum(
-            value.nbytes for value in lowering.graph.values() if value.is_constant
-        )
+        self.model_bytes = sum(value.nbytes for value in lowering.graph.values() if value.is_constant)
         for task, workload in self.workloads.items():
             self._resume(task, workload)
 
@@ -171,9 +160,7 @@ class _Tuner:
 
         while len(batch) < size:
             running = {task for task, position in batch if position == 0}
-            open_ = [
-                t for t in self.workloads if t.untried and t.stale < patience and t not in running
-            ]
+            open_ = [t for t in self.workloads if t.untried and t.stale < patience and t not in running]
             if not open_:
                 break
             task = max(open_, key=urgency)
@@ -198,12 +185,9 @@ class _Tuner:
         """Runs candidates, and writes each legal one's record as soon as it is known."""
         target = self.lowering.target
         problems = {
-            task: Problem.of(self.workloads[task].group, target, self.model_bytes)
-            for task, _ in batch
+            task: Problem.of(self.workloads[task].group, target, self.model_bytes) for task, _ in batch
         }
-        for number, outcome in self.bench.run(
-            [(problems[task], task.choices[n]) for task, n in batch]
-        ):
+        for number, outcome in self.bench.run([(problems[task], task.choices[n]) for task, n in batch]):
             task, position = batch[number]
             if outcome.device not in ("", self.device):
                 raise cc.DeviceError(
@@ -240,14 +224,11 @@ class _Tuner:
         for task in self.workloads:
             times = task.times
             leaders = sorted(
-                (n for n in times if n and times[n] < _MARGIN * times.get(0, math.inf)),
-                key=times.__getitem__,
+                (n for n in times if n and times[n] < _MARGIN * times.get(0, math.inf)), key=times.__getitem__
             )
             contenders += [(task, n) for n in [0, *leaders[:2]] if leaders and n in times]
         for start in range(0, len(contenders), self.bench.width):
-            for task, position, record in self._trials(
-                contenders[start : start + self.bench.width]
-            ):
+            for task, position, record in self._trials(contenders[start : start + self.bench.width]):
                 earlier = task.tried[position]
                 if record.time and earlier and earlier.time:  # the search's minimum was partly luck
                     record = record.model_copy(
@@ -264,10 +245,7 @@ class _Tuner:
         if any(winners.values()):
             gain = self._race(self._final(winners))
             if gain < 1:
-                winners, gain = (
-                    {task: 0 if 0 in task.times else n for task, n in winners.items()},
-                    1.0,
-                )
+                winners, gain = ({task: 0 if 0 in task.times else n for task, n in winners.items()}, 1.0)
         append_records(self.path, self._final(winners))
         return gain
 
@@ -277,10 +255,7 @@ class _Tuner:
 
     def _race(self, records: Sequence[Record]) -> float:
         graph, target = self.lowering.graph, self.lowering.target
-        programs = [
-            self.lowering.build(),
-            cc.Lowering(graph, target, RecordChooser(records, target)).build(),
-        ]
+        programs = [self.lowering.build(), cc.Lowering(graph, target, RecordChooser(records, target)).build()]
         untuned, tuned = self.bench.call(race, programs, target.registry)
         return untuned / tuned
 

@@ -65,8 +65,7 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
                 # A BLAS thread that spins after computing a reference would disturb the next timing.
-                env=os.environ
-                | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
             )
         self._child = process, Connection(ours.detach())
         self.call(_START_SECONDS, int)

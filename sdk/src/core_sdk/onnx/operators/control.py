@@ -30,16 +30,11 @@ def _stacked(rows: Sequence[Sequence[Value]], ports: Sequence[Port]) -> list[Val
     if rows:
         return [t.stack(column, 0) for column in zip(*rows, strict=True)]
     shapes = ([0, *(0 if isinstance(m, str) else m for m in port.shape or ())] for port in ports)
-    return [
-        t.full(shape, 0, dtype_of(port.code or 1))
-        for shape, port in zip(shapes, ports, strict=True)
-    ]
+    return [t.full(shape, 0, dtype_of(port.code or 1)) for shape, port in zip(shapes, ports, strict=True)]
 
 
 @operator("Loop")
-def loop(
-    n: Call, count: Value | None = None, go: Value | None = None, *given: Any, body: Body
-) -> Any:
+def loop(n: Call, count: Value | None = None, go: Value | None = None, *given: Any, body: Body) -> Any:
     conditional, kept = go is not None, len(given)
     count, go = count and t.reshape(count, ()), go or cc.constant(True)
     state, ports = list(given), body.outputs[1 + kept :]
@@ -76,9 +71,7 @@ def loop(
         answer, carried = n.scope.trace.iterate(heads[form], running(), carried, n.reason, n.live())
         counter, go, *rest = carried
         values = iter(rest)
-        state = [
-            [next(values) for _ in x] if isinstance(x, list) else x and next(values) for x in state
-        ]
+        state = [[next(values) for _ in x] if isinstance(x, list) else x and next(values) for x in state]
         outputs = list(values)
         if not answer:
             return *state, *([ragged(x, 0, counter) for x in outputs] or _stacked([], ports))
@@ -89,9 +82,7 @@ def loop(
             outputs = [t.full((_ROOM, *x.shape), 0, x.dtype) for x in row]
         elif n.number(ops.equal(counter, room := outputs[0].shape[0])):
             outputs = [t.pad(x, {0: (0, max(room, _ROOM))}) for x in outputs]
-        t.expect(
-            [x.shape for x in row] == [x.shape[1:] for x in outputs], "an output changes shape"
-        )
+        t.expect([x.shape for x in row] == [x.shape[1:] for x in outputs], "an output changes shape")
         outputs = [
             ops.where(ops.equal(t.iota(whole.shape, 0), counter), x, whole)
             for whole, x in zip(outputs, row, strict=True)
@@ -109,16 +100,12 @@ def scan(n: Call, *inputs: Any, body: Body, num_scan_inputs: int, **attrs: Any) 
     for item, length in enumerate(n.numbers(lengths) if lengths else [steps] * batch):
         own = [t.at(x, 0, item) for x in batched]
         own[kept:] = [t.narrow(x, 0, 0, length) for x in own[kept:]]
-        found = _scan(
-            n, own, body, num_scan_inputs, scan_input_directions=attrs.get("directions", ())
-        )
+        found = _scan(n, own, body, num_scan_inputs, scan_input_directions=attrs.get("directions", ()))
         results.append([*found[:kept], *(t.pad(x, {0: (0, steps - length)}) for x in found[kept:])])
     return tuple(_stacked(results, body.outputs))
 
 
-def _scan(
-    n: Call, inputs: Sequence[Value], body: Body, scanned: int, **attrs: Any
-) -> tuple[Any, ...]:
+def _scan(n: Call, inputs: Sequence[Value], body: Body, scanned: int, **attrs: Any) -> tuple[Any, ...]:
     def setting(name: str, number: int) -> int:
         return int(attrs[f"scan_{name}"][number]) if attrs.get(f"scan_{name}") else 0
 
@@ -129,13 +116,9 @@ def _scan(
     rows: list[list[Value]] = []
     repeats = n.unroll(steps, len(body.nodes))
     for time in range(steps):
-        times = (
-            steps - 1 - time if setting("input_directions", i) else time for i in range(scanned)
-        )
+        times = (steps - 1 - time if setting("input_directions", i) else time for i in range(scanned))
         n.held = [state, rows]
-        results = [
-            *map(n.plain, n.run(body, [*state, *map(t.step, sources, times)], repeats=repeats))
-        ]
+        results = [*map(n.plain, n.run(body, [*state, *map(t.step, sources, times)], repeats=repeats))]
         state = results[:kept]
         rows.append(results[kept:])
     outputs = (

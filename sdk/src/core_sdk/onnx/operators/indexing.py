@@ -61,9 +61,7 @@ def gather_nd(n: Call, x: Value, indices: Value, *, batch_dims: int = 0) -> Valu
     return ops.gather(t.merge(x, 0, stop), places, axis=0)
 
 
-def _scattered(
-    put: Callable[[Value, Value, str], Value], x: Value, updates: Value, how: str
-) -> Value:
+def _scattered(put: Callable[[Value, Value, str], Value], x: Value, updates: Value, how: str) -> Value:
     if not updates.size:
         return x
     if how != "mean":
@@ -76,9 +74,7 @@ def _scattered(
 
 
 @operator("ScatterND")
-def scatter_nd(
-    n: Call, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
-) -> Value:
+def scatter_nd(n: Call, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     stop = indices.shape[-1]
     t.expect(updates.shape == indices.shape[:-1] + x.shape[stop:], "each index needs one update")
     places = flat_places(n, indices, x.shape[:stop])
@@ -95,9 +91,7 @@ def scatter_elements(
 ) -> Value:
     axis = t.axis_of(axis, x.rank)
     spare = [x.shape[a] - indices.shape[a] for a in range(x.rank) if a != axis]
-    t.expect(
-        indices.shape == updates.shape and min(spare, default=0) >= 0, "the shapes do not agree"
-    )
+    t.expect(indices.shape == updates.shape and min(spare, default=0) >= 0, "the shapes do not agree")
     places = n.positions(indices, x.shape[axis])
 
     def lines(y: Value) -> Value:
@@ -133,16 +127,10 @@ def tensor_scatter(
 
 
 @operator("MaxUnpool")
-def max_unpool(
-    n: Call, x: Value, indices: Value, shape: Value | None = None, **attrs: Any
-) -> Value:
+def max_unpool(n: Call, x: Value, indices: Value, shape: Value | None = None, **attrs: Any) -> Value:
     window = window_of(x.shape[2:], **attrs)
     axes = zip(x.shape[2:], window.strides, window.size, window.pads, strict=True)
-    sizes = (
-        n.numbers(shape)
-        if shape
-        else [*x.shape[:2], *((m - 1) * s + k - sum(p) for m, s, k, p in axes)]
-    )
+    sizes = n.numbers(shape) if shape else [*x.shape[:2], *((m - 1) * s + k - sum(p) for m, s, k, p in axes)]
     total = math.prod(sizes)
     n.require(t.between(indices, 0, total - 1), "an index is out of range")
     return t.reshape(t.put(t.full([total], 0, x.dtype), indices, x), sizes)
@@ -158,9 +146,7 @@ def one_hot(n: Call, indices: Value, depth: Value, values: Value, *, axis: int) 
 
 
 @operator("ReverseSequence")
-def reverse_sequence(
-    n: Call, x: Value, lengths: Value, *, batch_axis: int, time_axis: int
-) -> Value:
+def reverse_sequence(n: Call, x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
     n.require(t.between(lengths, 0, x.shape[time_axis]), "a length is out of range")
     length, time = (
         t.per_channel(t.cast(lengths, DType.INT64), x.rank, batch_axis),

@@ -130,9 +130,7 @@ def arithmetic(n: Call, *inputs: Any) -> Any:
 
 
 @Measures.rule("ReduceMin", "ReduceMax", "ReduceSum", "ReduceProd")
-def reduce(
-    n: Call, x: Any, axes: Any = None, *, keepdims: int, noop_with_empty_axes: int = 0
-) -> Any:
+def reduce(n: Call, x: Any, axes: Any = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Any:
     if not isinstance(x, Measures) or len(x.shape) != 1 or noop_with_empty_axes:
         return NotImplemented
     if any(size.bound < 0 for size in x.sizes):
@@ -153,9 +151,7 @@ def expand(n: Call, x: Any, shape: Any) -> Any:
         return NotImplemented
     x = x if isinstance(x, Ragged) else n.plain(x)
     rank, sizes = max(x.rank, len(wanted)), []
-    for a, b in zip(
-        *([Size.of(1)] * (rank - len(s)) + s for s in (sizes_of(x), wanted)), strict=True
-    ):
+    for a, b in zip(*([Size.of(1)] * (rank - len(s)) + s for s in (sizes_of(x), wanted)), strict=True):
         ones = [size.value.is_constant and size.bound == 1 for size in (a, b)]
         if not any(ones) and not (a.bound == b.bound and same(a.value, b.value)):
             return NotImplemented
@@ -168,12 +164,7 @@ def expand(n: Call, x: Any, shape: Any) -> Any:
 @Measures.rule("Range")
 def arange(n: Call, start: Any, limit: Any, step: Any, **_: Any) -> Any:
     plain = isinstance(start, Value) and isinstance(step, Value)
-    if (
-        not plain
-        or cc.scalar(start) != 0
-        or cc.scalar(step) != 1
-        or not isinstance(limit, Measures)
-    ):
+    if not plain or cc.scalar(start) != 0 or cc.scalar(step) != 1 or not isinstance(limit, Measures):
         return NotImplemented
     (size,) = limit.sizes
     return ragged(t.iota([size.bound], 0, limit.dtype), 0, size.value)
@@ -192,9 +183,7 @@ def reshape(n: Call, x: Any, shape: Any, *, allowzero: int = 0) -> Any:
     bounds, axis = [size.bound for size in sizes], _free(sizes)
     if axis is None and -1 in bounds and all(size.value.is_constant for size in sizes):
         axis = bounds.index(-1)
-    elif (
-        axis is None or not same(sizes[axis].value, x.size) or bounds[axis] != x.sizes[x.axis].bound
-    ):
+    elif axis is None or not same(sizes[axis].value, x.size) or bounds[axis] != x.sizes[x.axis].bound:
         return NotImplemented
     known = abs(math.prod(bounds))
     return (
@@ -228,12 +217,8 @@ def slice_of(n: Call, x: Any, starts: Any, ends: Any, axes: Any = None, steps: A
         return NotImplemented
     start, limits = firsts[i], [stop.bound for stop in stops]
     firsts[i], limits[i] = 0, whole(x).shape[axis]
-    others = slice_(
-        n, whole(x), *(cc.constant(y, DType.INT64) for y in (firsts, limits, chosen, strides))
-    )
-    return cut(
-        Ragged(others, axis, x.size) if isinstance(x, Ragged) else others, axis, start, stops[i]
-    )
+    others = slice_(n, whole(x), *(cc.constant(y, DType.INT64) for y in (firsts, limits, chosen, strides)))
+    return cut(Ragged(others, axis, x.size) if isinstance(x, Ragged) else others, axis, start, stops[i])
 
 
 @Measures.rule("TopK")
@@ -246,8 +231,7 @@ def top(n: Call, x: Any, k: Any, *, axis: int, largest: int = 1, sorted: int = 1
         if not count.value.is_constant:
             return NotImplemented
         return tuple(
-            Ragged(y, x.axis, x.size)
-            for y in top_k(n, x.value, count.bound, axis=axis, largest=largest)
+            Ragged(y, x.axis, x.size) for y in top_k(n, x.value, count.bound, axis=axis, largest=largest)
         )
     own, keys = sizes_of(x)[axis], x
     n.require(ops.less_equal(count.value, own.value), "k is greater than the size of the axis")

@@ -88,9 +88,7 @@ def _spread(parameter: Value | None, x: Value, axis: int, block_size: int = 0) -
         return t.reshape(parameter, ())
     axis = t.axis_of(axis, x.rank)
     if block_size:
-        return ops.gather(
-            parameter, t.along(np.arange(x.shape[axis]) // block_size, 0, 1), axis=axis
-        )
+        return ops.gather(parameter, t.along(np.arange(x.shape[axis]) // block_size, 0, 1), axis=axis)
     if parameter.rank > 1:
         return parameter
     return t.reshape(parameter, [parameter.size if a == axis else 1 for a in range(x.rank)])
@@ -311,9 +309,7 @@ def global_average(n: Call, x: Quantized) -> Any:
 
 
 def _operand(q: Value, scale: Value | None, zero: Value | None, axis: int) -> Quantized:
-    return Quantized(
-        q, _spread(zero, q, axis), _spread(t.widen(scale or cc.constant(1.0)), q, axis)
-    )
+    return Quantized(q, _spread(zero, q, axis), _spread(t.widen(scale or cc.constant(1.0)), q, axis))
 
 
 @operator("MatMulInteger")
@@ -325,12 +321,7 @@ def matmul_integer(
 
 @operator("ConvInteger")
 def conv_integer(
-    n: Call,
-    x: Value,
-    w: Value,
-    x_zero: Value | None = None,
-    w_zero: Value | None = None,
-    **attrs: Any,
+    n: Call, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attrs: Any
 ) -> Value:
     return _conv(_operand(x, None, x_zero, 1), _operand(w, None, w_zero, 0), **attrs).centred
 

@@ -196,11 +196,7 @@ def flatten(n: Call, x: Ragged, *, axis: int) -> Any:
 def regrouped(x: Ragged, y: Value, axis: int) -> Any:
     """A reshape `y` of the whole of `x`, if what counts is still the start of its `axis`."""
     before, after = (math.prod(v.shape[a + 1 :]) for v, a in ((x.value, x.axis), (y, axis)))
-    if (
-        math.prod(x.value.shape[: x.axis]) != math.prod(y.shape[:axis])
-        or not after
-        or before % after
-    ):
+    if math.prod(x.value.shape[: x.axis]) != math.prod(y.shape[:axis]) or not after or before % after:
         return NotImplemented
     return Ragged(y, axis, x.size * (before // after) if before != after else x.size)
 
@@ -231,9 +227,7 @@ def item_by_item(n: Call, x: Ragged, *others: Any, **attrs: Any) -> Any:
 
 @Ragged.rule("RoiAlign")
 def roi_align(n: Call, x: Any, rois: Any, images: Any, **attrs: Any) -> Any:
-    if isinstance(x, Ragged) or not all(
-        isinstance(y, Ragged) and not y.axis for y in (rois, images)
-    ):
+    if isinstance(x, Ragged) or not all(isinstance(y, Ragged) and not y.axis for y in (rois, images)):
         return NotImplemented
     if rois.value.shape[0] != images.value.shape[0] or not equal_sizes(n, rois.size, images.size):
         return NotImplemented
@@ -318,19 +312,13 @@ def gather_nd(n: Call, x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
     x, count = x if isinstance(x, Ragged) else n.plain(x), indices.value.shape[-1]
     if (isinstance(x, Ragged) and x.axis >= count) or not whole(x).size:
         return NotImplemented
-    return indices.holding(
-        ops.gather(t.merge(whole(x), 0, count), _flat_places(n, x, indices), axis=0)
-    )
+    return indices.holding(ops.gather(t.merge(whole(x), 0, count), _flat_places(n, x, indices), axis=0))
 
 
 @Ragged.rule("ScatterND")
 def scatter_nd(n: Call, x: Any, indices: Any, updates: Any, **attrs: Any) -> Any:
     """What does not count is written to a spare row."""
-    if (
-        not isinstance(x, Value)
-        or not isinstance(indices, Ragged)
-        or not isinstance(updates, Ragged)
-    ):
+    if not isinstance(x, Value) or not isinstance(indices, Ragged) or not isinstance(updates, Ragged):
         return NotImplemented
     fits = updates.value.shape[: indices.rank - 1] == indices.value.shape[:-1]
     if not fits or indices.axis != updates.axis or indices.axis == indices.rank - 1:

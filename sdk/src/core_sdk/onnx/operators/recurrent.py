@@ -26,9 +26,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Value], int]] = {
 """Each activation, and how many of alpha and beta it takes."""
 
 
-def _activations(
-    names: Sequence[str], alphas: list[float], betas: list[float]
-) -> Iterator[Activation]:
+def _activations(names: Sequence[str], alphas: list[float], betas: list[float]) -> Iterator[Activation]:
     for name in names:
         function, count = _FUNCTIONS[name.lower()]
         offered = [("alpha", alphas), ("beta", betas)][:count]
@@ -76,9 +74,7 @@ class _Cell:
 
         gates = t.chunks(h @ self.recurrence + self.bias + x, 1, 4)
         entering = gate(0, c)
-        c = (1 - entering if self.input_forget else gate(2, c)) * c + entering * self.gate(
-            1, gates[3]
-        )
+        c = (1 - entering if self.input_forget else gate(2, c)) * c + entering * self.gate(1, gates[3])
         return [gate(1, c) * self.functions[2](c), c]
 
 
@@ -105,9 +101,7 @@ def recurrent(
     x = t.move(x, layout, 0)
     (steps, batch, _), hidden, usual = x.shape, r.shape[2], _USUAL[n.op]
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    functions = list(
-        _activations(activations or usual * 2, [*activation_alpha], [*activation_beta])
-    )
+    functions = list(_activations(activations or usual * 2, [*activation_alpha], [*activation_beta]))
     n.unroll(steps, len(backwards))
     zeros = t.full((batch, hidden), 0, x.dtype)
     if lengths:
@@ -119,16 +113,12 @@ def recurrent(
         shares = x @ t.move(t.at(w, 0, d), 0, 1) + biases[0]
         own = functions[d * len(usual) :]
         cell = _Cell(t.move(t.at(r, 0, d), 0, 1), biases[1], p and t.at(p, 0, d), own, **attrs)
-        state = [
-            t.at(given, layout, d) if given else zeros for given in (h, c)[: 1 + (n.op == "LSTM")]
-        ]
+        state = [t.at(given, layout, d) if given else zeros for given in (h, c)[: 1 + (n.op == "LSTM")]]
         produced = [zeros] * steps
         for time in range(steps)[:: -1 if backward else 1]:
             new = getattr(cell, n.op.lower())(t.step(shares, time), *state)
             if lengths:
-                new = [
-                    ops.where(t.step(running, time), *pair) for pair in zip(new, state, strict=True)
-                ]
+                new = [ops.where(t.step(running, time), *pair) for pair in zip(new, state, strict=True)]
             state, produced[time] = new, new[0]
         y = t.stack(produced, 0) if steps else t.full((0, batch, hidden), 0, x.dtype)
         if lengths:

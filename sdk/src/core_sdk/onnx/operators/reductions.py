@@ -99,14 +99,7 @@ def batch_normalization(
 
 @operator("InstanceNormalization", "GroupNormalization", wide=True)
 def group_normalization(
-    n: Call,
-    x: Value,
-    scale: Value,
-    bias: Value,
-    *,
-    epsilon: float,
-    num_groups: int = 0,
-    stash_type: int = 1,
+    n: Call, x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int = 0, stash_type: int = 1
 ) -> Value:
     batch, channels, *spatial = x.shape
     groups = num_groups or channels
@@ -119,14 +112,7 @@ def group_normalization(
 
 @operator("LayerNormalization", "RMSNormalization")
 def layer_normalization(
-    n: Call,
-    x: Value,
-    scale: Value,
-    bias: Value | None = None,
-    *,
-    axis: int,
-    epsilon: float,
-    stash_type: int,
+    n: Call, x: Value, scale: Value, bias: Value | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Value, ...]:
     axes, wide = range(t.axis_of(axis, x.rank), x.rank), t.widen(x)
     y = ops.normalize(wide, axes=axes, epsilon=epsilon, center=n.op == "LayerNormalization")

@@ -85,9 +85,7 @@ class _Method:
         sources = self.sources(extent, size, scale, roi)
 
         def take(places: cc.Array) -> Value:
-            return ops.gather(
-                x, cc.constant(places.clip(0, extent - 1).astype(np.int32)), axis=axis
-            )
+            return ops.gather(x, cc.constant(places.clip(0, extent - 1).astype(np.int32)), axis=axis)
 
         if size == extent and (scale == 1 and roi == [0, 1]):
             return x
@@ -95,9 +93,7 @@ class _Method:
             y = take(self.nearest(sources, scale))
         else:
             places, weights = self.taps(sources, extent, scale)
-            shares = cc.constant(
-                weights.reshape(*weights.shape, *(1,) * (x.rank - axis - 1)), x.dtype
-            )
+            shares = cc.constant(weights.reshape(*weights.shape, *(1,) * (x.rank - axis - 1)), x.dtype)
             if len(places) > 4:
                 y = t.squeeze(t.reduce(take(places) * shares, "sum", axis), axis)
             else:

@@ -41,9 +41,7 @@ def _sample(images: Value, image: Value, taps: Sequence[Taps]) -> Value:
     rank, flat = len(taps), t.unsqueeze(image, *range(-len(taps), 0))
     inside, weight = cc.constant(True), t.full((), 1, images.dtype)
     for axis, (extent, tap) in enumerate(zip(images.shape[1:-1], taps, strict=True)):
-        places, weights = (
-            t.unsqueeze(x, *(a - rank for a in range(rank) if a != axis)) for x in tap
-        )
+        places, weights = (t.unsqueeze(x, *(a - rank for a in range(rank) if a != axis)) for x in tap)
         within = t.between(places, 0, extent - 1)
         flat = flat * extent + t.cast(ops.where(within, places, 0), DType.INT64)
         inside, weight = ops.bit_and(inside, within), weight * weights
@@ -57,21 +55,15 @@ def _summed(terms: Value, count: int) -> Value:
 
 
 @operator("GridSample")
-def grid_sample(
-    n: Call, x: Value, grid: Value, *, align_corners: int, mode: str, padding_mode: str
-) -> Value:
+def grid_sample(n: Call, x: Value, grid: Value, *, align_corners: int, mode: str, padding_mode: str) -> Value:
     real = DType.FLOAT64 if x.dtype is DType.FLOAT64 else DType.FLOAT32
     rank, margin = x.rank - 2, 0 if align_corners else 0.5
-    t.expect(
-        grid.shape[0] == x.shape[0] and grid.shape[-1] == rank, "the grid does not fit the input"
-    )
+    t.expect(grid.shape[0] == x.shape[0] and grid.shape[-1] == rank, "the grid does not fit the input")
 
     def folded(position: Value, extent: int) -> Value:
         if padding_mode == "zeros":
             return position
-        if {"border": False, "reflection": True}[padding_mode] and (
-            span := extent - 1 + 2 * margin
-        ):
+        if {"border": False, "reflection": True}[padding_mode] and (span := extent - 1 + 2 * margin):
             position = span - ops.absolute(ops.mod(position + margin, 2 * span) - span) - margin
         return t.clip(position, 0, extent - 1)
 

@@ -32,10 +32,7 @@ def compress(n: Call, x: Any, condition: Any, *, axis: int | None = None) -> Any
     if axis is None and isinstance(x, Value):
         x = t.reshape(x, [-1])
     axis = t.axis_of(axis or 0, x.rank)
-    mask, own = (
-        condition.filled(0) if isinstance(condition, Ragged) else condition,
-        sizes_of(x)[axis],
-    )
+    mask, own = (condition.filled(0) if isinstance(condition, Ragged) else condition, sizes_of(x)[axis])
     if mask.size > own.bound or isinstance(x, Ragged):
         within = ops.less(t.iota(mask.shape, 0), own.value)
         n.require(ops.bit_or(within, ops.invert(mask)), "the condition is true beyond the tensor")
@@ -51,10 +48,7 @@ def unique(n: Call, given: Value | Ragged, *, sorted: int, axis: int | None = No
     x = t.reshape(whole(given), [-1]) if axis is None else whole(given)
     axis = t.axis_of(axis or 0, x.rank)
     extent, rows = x.shape[axis], t.merge(t.move(x, axis, 0), 1, x.rank)
-    size, counting = (
-        sizes_of(given if isinstance(given, Ragged) else x)[axis].value,
-        t.iota([extent], 0),
-    )
+    size, counting = (sizes_of(given if isinstance(given, Ragged) else x)[axis].value, t.iota([extent], 0))
     if not extent:
         return x, counting, counting, counting
 
@@ -87,17 +81,11 @@ def unique(n: Call, given: Value | Ragged, *, sorted: int, axis: int | None = No
 
 @Ragged.rule("NonMaxSuppression")
 @operator("NonMaxSuppression")
-def non_max_suppression(
-    n: Call, boxes: Any, scores: Any, *settings: Any, center_point_box: int
-) -> Any:
+def non_max_suppression(n: Call, boxes: Any, scores: Any, *settings: Any, center_point_box: int) -> Any:
     if any(isinstance(x, Ragged) and x.axis != axis for x, axis in ((boxes, 1), (scores, 2))):
         return NotImplemented
-    most, overlap, floor = (
-        x and t.reshape(n.plain(x), ()) for x in (*settings, None, None, None)[:3]
-    )
-    n.require(
-        ops.equal(sizes_of(boxes)[1].value, sizes_of(scores)[2].value), "each box needs a score"
-    )
+    most, overlap, floor = (x and t.reshape(n.plain(x), ()) for x in (*settings, None, None, None)[:3])
+    n.require(ops.equal(sizes_of(boxes)[1].value, sizes_of(scores)[2].value), "each box needs a score")
     eligible = scores.valid if isinstance(scores, Ragged) else cc.constant(True)
     boxes, scores = whole(boxes), whole(scores)
     _, classes, extent = scores.shape
@@ -107,9 +95,7 @@ def non_max_suppression(
     if not limit or not scores.size:
         return t.full((0, 3), 0, DType.INT64)
 
-    eligible = ops.bit_and(
-        eligible, ops.less(floor, scores) if floor else ops.equal(scores, scores)
-    )
+    eligible = ops.bit_and(eligible, ops.less(floor, scores) if floor else ops.equal(scores, scores))
     order = t.argsort(ops.where(eligible, scores, -math.inf), 2, descending=True)
     a, b = t.chunks(boxes, 2, 2)
     ends = (a - b / 2, a + b / 2) if center_point_box else (ops.minimum(a, b), ops.maximum(a, b))

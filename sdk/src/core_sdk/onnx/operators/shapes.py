@@ -139,12 +139,7 @@ def span_of(extent: int, start: int, end: int, step: int) -> range:
 
 @operator("Slice")
 def slice_(
-    n: Call,
-    x: Value,
-    starts: Value,
-    ends: Value,
-    axes: Value | None = None,
-    steps: Value | None = None,
+    n: Call, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
     firsts = n.numbers(starts)
     spans = zip(
@@ -183,10 +178,9 @@ def pad(
 def depth_to_space(n: Call, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
     b, depth = blocksize, channels // blocksize**2
-    split, order = {
-        "DCR": ((b, b, depth), (0, 3, 4, 1, 5, 2)),
-        "CRD": ((depth, b, b), (0, 1, 4, 2, 5, 3)),
-    }[mode]
+    split, order = {"DCR": ((b, b, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, b, b), (0, 1, 4, 2, 5, 3))}[
+        mode
+    ]
     blocks = t.transpose(t.reshape(x, (batch, *split, height, width)), order)
     return t.reshape(blocks, (batch, depth, height * b, width * b))
 

@@ -24,9 +24,7 @@ def _transform(x: Value, length: int, inverse: int, onesided: int) -> Value:
     matrix = np.stack([factors, factors * 1j][: x.shape[-1]], 1)
     matrix = np.stack([matrix.real, matrix.imag], -1)
     if inverse and onesided:  # each frequency stands for its mirror image too
-        matrix = (
-            matrix[..., :1] * np.where(2 * np.arange(given) % length, 2, 1)[:, None, None, None]
-        )
+        matrix = matrix[..., :1] * np.where(2 * np.arange(given) % length, 2, 1)[:, None, None, None]
     rows = t.merge(t.narrow(x, -2, 0, given), x.rank - 2, x.rank)
     y = t.matmul(rows, cc.constant(matrix.reshape(rows.shape[-1], -1), x.dtype))
     return t.reshape(y, (*x.shape[:-2], *matrix.shape[-2:]))
@@ -50,13 +48,7 @@ def dft(
 
 @operator("STFT", wide=True)
 def stft(
-    n: Call,
-    x: Value,
-    step: Value,
-    window: Value | None = None,
-    length: Value | None = None,
-    *,
-    onesided: int,
+    n: Call, x: Value, step: Value, window: Value | None = None, length: Value | None = None, *, onesided: int
 ) -> Value:
     size = window.size if window else n.number(length) if length else x.shape[1]
     places = np.arange(0, x.shape[1] - size + 1, n.number(step))[:, None] + np.arange(size)

@@ -111,9 +111,7 @@ def conv_transpose(
     split = t.flip(t.reshape(weights, (group, x.shape[1] // group, filters, *pairs)), *tap_axes)
     phased = t.transpose(split, (*tap_axes, 1, 0, *(axis + 1 for axis in tap_axes), 2))
     window = ops.Window(tuple(taps), (1,) * rank, tuple(pads), tuple(dilations))
-    y = ops.conv(
-        channels_last(x), t.merge(phased, rank + 1, phased.rank), window=window, groups=group
-    )
+    y = ops.conv(channels_last(x), t.merge(phased, rank + 1, phased.rank), window=window, groups=group)
     phases = (group, *strides, filters)
     if bias:
         spread = t.broadcast(t.reshape(bias, (group, *(1,) * rank, filters)), phases)
@@ -146,12 +144,7 @@ def _pool(x: Value, window: ops.Window, kind: str) -> Value:
 def _taps(window: ops.Window, spatial: cc.Shape) -> list[cc.Array]:
     """For each axis, the input position under each [place, tap]."""
     axes = zip(
-        window.output(spatial),
-        window.size,
-        window.strides,
-        window.dilations,
-        window.pads,
-        strict=True,
+        window.output(spatial), window.size, window.strides, window.dilations, window.pads, strict=True
     )
     return [np.arange(n)[:, None] * s + np.arange(k) * d - p[0] for n, k, s, d, p in axes]
 
@@ -175,9 +168,7 @@ def col2im(n: Call, x: Value, image: Value, block: Value, **attrs: Any) -> Value
     targets = np.where(inside, places, plane).reshape(-1, taps).T
     batch, channels = x.shape[0], x.shape[1] // taps
     columns = t.move(t.reshape(x, (batch * channels, targets.size)), 0, 1)
-    sums = t.put(
-        t.full((plane + 1, batch * channels), 0, x.dtype), cc.constant(targets), columns, "sum"
-    )
+    sums = t.put(t.full((plane + 1, batch * channels), 0, x.dtype), cc.constant(targets), columns, "sum")
     return t.reshape(t.move(t.narrow(sums, 0, 0, plane), 0, 1), (batch, channels, *spatial))
 
 
@@ -206,9 +197,7 @@ def max_pool(
 
 
 @operator("AveragePool", wide=True)
-def average_pool(
-    n: Call, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **attrs: Any
-) -> Value:
+def average_pool(n: Call, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **attrs: Any) -> Value:
     spatial = x.shape[2:]
     stated = window_of(spatial, **attrs)
     window = _ceiled(stated, spatial, ceil_mode)

@@ -1,7 +1,9 @@
 """Running, saving and caching, on good days and bad."""
 
+import gc
 import os
 import stat
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -149,3 +151,14 @@ class TestCache:
             results = list(threads.map(lambda _: self.result(), range(4)))
         assert results == [self.result()] * 4
         assert len(list(self.folder.iterdir())) == 1
+
+
+def test_compiling_leaves_the_callers_graph_whole_and_keeps_none_of_it():
+    graph, weights = cc.Graph(), np.ones((200, 200), np.float32)
+    graph.output("y", graph.input("x", (3, 200)) @ (cc.constant(weights) * 2))
+    modules = [cc.compile(graph, "llvm") for _ in range(2)]
+    watched = weakref.ref(weights)
+    del graph, weights
+    gc.collect()
+    assert watched() is None
+    assert all((x.run({"x": np.ones((3, 200), np.float32)})[0] == 400).all() for x in modules)

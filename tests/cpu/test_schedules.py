@@ -38,6 +38,7 @@ def run(name, seed, graph, result, tolerance=2e-5):
     graph.output("y", ops.relu(result + bias) + graph.input("residual", result.shape, result.dtype))
     module = check_against_definition(graph, TARGETS[seed % 3], tolerance, choose=sampled(name, rng))
     assert name in [group.implementation for group in module.program.report.groups]
+    return module
 
 
 def picker(seed):
@@ -144,3 +145,38 @@ def test_transposes_and_concatenation(seed):
     graph.output("moved", x)
     graph.output("joined", ops.concat(x, graph.input("y", x.shape, dtype), x, axis=pick(0, 1, 2)))
     check_against_definition(graph, TARGETS[seed % 3])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_wide_channels_are_masked_in_place_of_a_padded_copy(seed):
+    rng, pick = picker(seed)
+    (left, right), graph, groups = pick(*TYPES), cc.Graph(), pick(1, 1, 2)
+    window, channels = random_window(pick, 2), pick(64, 68, 200)
+    x = graph.input("x", (pick(1, 2), 9, pick(9, 12), channels * groups), left)
+    weights = random_array(rng, (*window.size, channels, groups * pick(16, 35)), right)
+    module = run("conv.cpu", seed, graph, ops.conv(x, weights, window=window, groups=groups))
+    assert all(len(x.steps) == 1 for x in module.program.report.groups if x.implementation == "conv.cpu")
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("uint8", 0), ("uint8", 77), ("int8", -3), ("int8", 126)])
+def test_requantising_rounds_ties_to_even_and_saturates(dtype, zero):
+    low, high = cc.DType(dtype).limits
+
+    def quantised(x):
+        return ops.cast(ops.minimum(ops.maximum(ops.rint(x) + float(zero), low), high), dtype=dtype)
+
+    graph, steps = cc.Graph(), np.float32([*np.arange(-300, 300, 0.25), 1e30, -1e30, np.inf, -np.inf])
+    graph.output("once", quantised(graph.input("x", steps.shape)))
+    again = ops.cast(quantised(graph.input("y", steps.shape)), dtype="int32") + -zero
+    graph.output("twice", quantised(ops.cast(again, dtype="float32") * 0.5))
+    once = np.clip(np.rint(steps) + zero, low, high)
+    twice = np.clip(np.rint((once - zero) / 2) + zero, low, high)
+    np.testing.assert_array_equal(cc.compile(graph, "llvm").run({"x": steps, "y": steps}), [once, twice])
+
+
+def test_a_large_transpose_gets_a_kernel_of_its_own():
+    graph = cc.Graph()
+    y = graph.input("x", (1000, 9)) @ random_array(np.random.default_rng(0), (9, 70))
+    graph.output("y", ops.transpose(y, axes=(1, 0)))
+    groups = check_against_definition(graph, "llvm").program.report.groups
+    assert [group.ops for group in groups] == [("matmul",), ("transpose",)]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from frontend.models import check, fused_ops, real
+from frontend.models import TARGETS, check, fused_ops, real
 
 NUMBERS = {"one": 1.0, "two": 2.0, "half": 0.5, "root": 2**0.5, "tiny": 1e-5, "zero": 0.0}
 AXES = {"last": [-1], "first": [0]}
@@ -75,3 +75,50 @@ def test_a_gpu_runs_sibling_products_as_one():
     constants = {f"w{n}": real(16, 8 + n) for n in range(3)} | {f"b{n}": real(8 + n) for n in range(3)}
     module = check(text, {"x": real(2, 5, 16)}, "y0 y1 y2", target="opencl", **constants)
     assert fused_ops(module).count("matmul") == 1
+
+
+def products_in(module):
+    return sorted(
+        x.workload.rpartition("float32")[2] for x in module.program.report.groups if "matmul" in x.ops
+    )
+
+
+LAYER = """q = MatMul(x, w) r = Reshape(q, heads) t = Transpose<perm=[0,2,1,3]>(r)
+    h = Reshape(x, heads) k = Transpose<perm=[0,2,3,1]>(h) v = Transpose<perm=[0,2,1,3]>(h)
+    p = MatMul(t, k) b = Add(p, mask) s = Softmax(b) a = MatMul(s, v)
+    u = Transpose<perm=[0,2,1,3]>(a) m = Reshape(u, merged) e = Add(m, x)
+    n = LayerNormalization(e, gain) f = MatMul(n, w) z = Add(f, e) """
+
+
+@pytest.mark.parametrize(
+    ("text", "outputs", "rows"),
+    [
+        ("y = Gather<axis=1>(z, final)", "y", [1, 1]),
+        ("y = Slice(z, start, stop, tokens)", "y", [3, 3]),
+        ("y = Slice(z, start, stop, tokens)", "y e", [3, 7]),
+        ("y = Slice(z, start, stop, tokens) first = Gather<axis=1>(z, final)", "y first", [7, 7]),
+        ("y = Slice(z, start, stop, last)", "y", [7, 7]),
+    ],
+)
+def test_only_the_rows_that_are_read_are_computed(text, outputs, rows):
+    indices = {"final": -1, "start": [2], "stop": [5], "tokens": [1], "last": [-1]}
+    constants = {"w": real(8, 8), "gain": real(8), "heads": [2, 7, 2, 4], "merged": [2, 7, 8], **indices}
+    module = check(LAYER + text, {"x": real(2, 7, 8), "mask": real(7, 7)}, outputs, **constants)
+    assert products_in(module) == [f"[2, {n}, 8]" for n in rows]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("text", "opset"),
+    [
+        ("n = InstanceNormalization(c, gain, shift)", 21),
+        ("n = GroupNormalization<num_groups=3>(c, gain, shift)", 21),
+        ("g = Reshape(c, groups) i = InstanceNormalization(g, three, three) n = Reshape(i, image)", 17),
+    ],
+)
+def test_group_normalisation_stays_channels_last(text, opset, target):
+    constants = {"w": real(12, 12, 1, 1), "gain": real(12), "shift": real(12) + 5, "three": real(3)}
+    shapes = {"groups": [2, 3, -1], "image": [2, 12, 5, 7]}
+    text = f"b = Conv(x, w, shift) c = Relu(b) {text} y = Conv(n, w)"
+    module = check(text, {"x": real(2, 12, 5, 7)}, "y", opset, target=target, **constants, **shapes)
+    assert fused_ops(module).count("transpose") == 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import math
 from collections import Counter
@@ -316,21 +317,20 @@ class Graph:
                         break
             new[old] = value
             readers[value] += before[old]
+        return self.replaced(new)
+
+    def replaced(self, new: Mapping[Value, Value]) -> Graph:
+        """The graph whose results are those that `new` gives for this one's."""
         outputs = {name: new[value] for name, value in self.outputs.items()}
         return Graph(self.inputs, outputs, [(new[holds], message) for holds, message in self.checks])
 
     def copy(self) -> Graph:
         """The same graph, of values of its own. Constants' arrays are shared."""
-        new = {value: value for value in self.inputs.values()}
+        new: dict[Value, Value] = {}
         for old in topological(self.results):
-            if old.op is not INPUT:
-                value = Value(
-                    old.op, tuple(new.get(x, x) for x in old.inputs), old.attrs, old.shape, old.dtype
-                )
-                value.is_constant, value.origin, value._array = old.is_constant, old.origin, old._array
-                new[old] = value
-        outputs = {name: new.get(value, value) for name, value in self.outputs.items()}
-        return Graph(self.inputs, outputs, [(new.get(holds, holds), why) for holds, why in self.checks])
+            new[old] = old if old.op is INPUT else copy.copy(old)
+            new[old].inputs = tuple(new[x] for x in old.inputs)
+        return self.replaced(new)
 
     def evaluate(self, inputs: Mapping[str, Array], *, wide: bool = False) -> list[Array]:
         """The outputs according to the compute definitions: slow, and independent of any target."""

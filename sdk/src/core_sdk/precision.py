@@ -103,8 +103,7 @@ def narrow(graph: cc.Graph, target: cc.Target, precision: cc.Precision | None) -
             operands = [restored(x) for x in old.inputs]
         value = old.with_inputs(*operands)
         new[old] = (ops.cast(value, dtype=half) if old in stored else value).label(*old.origin)
-    outputs = {name: restored(value) for name, value in graph.outputs.items()}
-    return cc.Graph(graph.inputs, outputs, [(new[holds], why) for holds, why in graph.checks])
+    return graph.replaced({value: restored(value) for value in graph.results})
 
 
 PASSES = [cc.Pass("precision", "lower", narrow, priority=50)]

@@ -92,7 +92,10 @@ def _joins(value: Value, reads: set[_Read], rides: bool) -> bool:
         return False
     if role is Role.VIEW:
         feeds_anchor = any(read.route and read.route[0].op.role is Role.ANCHOR for read in reads)
-        return len(reads) <= 16 * len({r.group for r in reads}) and (not feeds_anchor or _is_strided(value))
+        groups = len({read.group for read in reads})
+        if rides and groups > 1 and value.op is ops.transpose and value.attrs["axes"][-1] == value.rank - 1:
+            return False  # whole rows move for free in one store, where several readers might have to divide
+        return len(reads) <= 16 * groups and (not feeds_anchor or _is_strided(value))
     if value.op is ops.cast and value.size == 1 and not rides:
         return all(read.leader is not Role.ANCHOR for read in reads)
     if len(reads) != 1 or role is Role.OPAQUE:

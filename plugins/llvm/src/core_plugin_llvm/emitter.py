@@ -11,6 +11,7 @@ from __future__ import annotations
 from core_compiler import DType, ir
 
 from .expressions import ExpressionEmitter, Scope, vector
+from .rounding import quicken_rounding
 from .toolchain import Toolchain
 
 
@@ -79,6 +80,8 @@ class Emitter(ExpressionEmitter):
     def _store(self, stmt: ir.Store) -> None:
         buffer, index, mask, lanes = stmt.buffer, stmt.index, stmt.mask, stmt.index.lanes
         value = stmt.value.cast(DType.UINT8) if buffer.dtype is DType.BOOL else stmt.value
+        if buffer.dtype.size == 1 and lanes > 1:
+            value = quicken_rounding(value)
         base, stride = ir.lane_stride(index) or (None, None)
         has_masks = "avx512f" in self.toolchain.features and stride == 1
         if mask is not None and mask.lanes == 1 and not has_masks:

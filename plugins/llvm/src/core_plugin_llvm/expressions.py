@@ -39,6 +39,8 @@ _BUILT_IN = {
     "min": ("", "smin", "umin"),
     "max": ("", "smax", "umax"),
 }
+_ZEROS = 1 << 14
+"""Bytes for masked loads to read in place of their buffers."""
 
 
 @dataclass
@@ -150,6 +152,11 @@ class ExpressionEmitter:
                 return self._load(x)
             case ir.Address():
                 return self._address(x)
+            case ir.Apply(op="select", args=[mask, ir.Address() as address, _]):
+                self.declarations[f"@zeros = internal global [{_ZEROS} x i8] zeroinitializer, align 64"] = (
+                    None
+                )
+                return self.instruction(f"select {self.typed(mask)}, ptr {self.value(address)}, ptr @zeros")
             case ir.Call():
                 return self.instruction(self.call(x))
             case ir.Apply(op="cast"):
@@ -285,6 +292,18 @@ class ExpressionEmitter:
         base = self.pointer(x.buffer, outer)
         return self.instruction(f"getelementptr {self.stored(x.dtype)}, ptr {base}, {self.typed(inner)}")
 
+    def _or_zeros(self, buffer: ir.Buffer, index: Expr, mask: Expr) -> str:
+        """A pointer to an element, or to zeros where the mask fails.
+
+        If an inner loop only steps along a run of elements, the choice is made once for the run.
+        """
+        terms = ir.terms_of(index)[0].items()
+        step = sum((x * n for x, n in terms if self._depth(x) > self._depth(mask)), ir.as_expr(0))
+        if step.lo < 0 or step.hi * buffer.dtype.size + 8 > _ZEROS:
+            step = ir.as_expr(0)
+        run = self.value(ir.where(mask, buffer.flat_address(index - step), 0))
+        return self.instruction(f"getelementptr {self.stored(buffer.dtype)}, ptr {run}, {self.typed(step)}")
+
     def scattered(self, buffer: ir.Buffer, index: Expr) -> str:
         """A vector of pointers, one for each lane of `index`."""
         base = f"{self.stored(buffer.dtype)}, ptr {self.pointers[buffer]}"
@@ -300,12 +319,11 @@ class ExpressionEmitter:
         loaded = vector(self.stored(x.dtype), x.lanes)
         base, stride = ir.lane_stride(index) or (None, None)
         if base is not None and (stride == 1 or x.lanes == 1):
-            pointer, align = self.pointer(buffer, base), self.alignment(buffer, index)
-            if mask is not None and x.lanes == 1:
-                self.declarations["@zero = private constant i64 0, align 8"] = None
-                pointer = self.instruction(f"select {self.typed(mask)}, ptr {pointer}, ptr @zero")
-                align = x.dtype.size
-            if mask is None or x.lanes == 1:
+            if mask is not None and mask.lanes == 1 and x.lanes * x.dtype.size <= 8:
+                pointer, align, mask = self._or_zeros(buffer, base, mask), x.dtype.size, None
+            else:
+                pointer, align = self.pointer(buffer, base), self.alignment(buffer, index)
+            if mask is None:
                 name = self.instruction(f"load {loaded}, ptr {pointer}, align {align}")
             else:
                 enabled = self.typed(mask, x.lanes)

@@ -116,7 +116,7 @@ class Toolchain:
         return cc.Machine(
             name=f"{self.cpu or 'generic'} {self.triple}, LLVM {llvm.llvm_version_info[0]}",
             cores=cores or (host.core_count() if native else 4),
-            features=self.features,
+            features=self.features | {"hoists_masks"},
             vector_bytes=width,
             registers=16 if self.arch == "arm" else 8 if self.arch == "x86" else registers,
             l1_bytes=caches.get(1, 32 << 10),

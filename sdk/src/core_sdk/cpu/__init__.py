@@ -5,6 +5,7 @@ import core_compiler as cc
 from . import attention, bottleneck, depthwise, product, rows, vectors, winograd
 from .signs import match_signs
 from .tile import Dot, Tile, dot_intrinsic
+from .transposes import detach_transposes
 
 __all__ = ["PASSES", "STRATEGIES", "Dot", "Tile", "dot_intrinsic"]
 
@@ -23,4 +24,5 @@ STRATEGIES = [
 PASSES = [
     cc.Pass("signs.cpu", "lower", match_signs, key="cpu"),
     cc.Pass("bottlenecks.cpu", "lower", bottleneck.fuse_bottlenecks, key="cpu", priority=-10),
+    cc.Pass("transposes.cpu", "lower", detach_transposes, key="cpu", priority=-20),
 ]

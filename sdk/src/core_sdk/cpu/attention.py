@@ -24,7 +24,8 @@ def check(w: cc.Workload) -> str | None:
 def space(w: cc.Workload) -> Iterator[cc.Config]:
     machine = w.target.machine
     needed = -(-w.shape[-2] // Dot.plain(machine, w.dtype).lanes)
-    widths = (4, 3, 2, 1) if machine.registers >= 32 else (2, 3, 1)
+    widths = [4, 3, 5, 2, 1] if machine.registers >= 32 else [2, 3, 1]
+    widths.sort(key=lambda n: n == 1 or needed % n == 1)  # a block of one vector runs at half speed
     return ({"vectors": vectors} for vectors in dict.fromkeys(min(n, needed) for n in widths))
 
 
@@ -76,7 +77,7 @@ def attention(k: ir.Builder, w: cc.Workload, *, vectors: int) -> None:
                 extra = scores[t, at] if varies else read(bias[0], start, t) if bias else 0
                 k.store(scores, (t, at), total + extra)
 
-            shares = _exponentiate(k, scores, count * lanes)
+            shares = _exponentiate(k, scores, count, lanes)
             for e, at, total in product(features, length, lambda e, t: read(values, t, e), scores, count):
                 k.store(results, (e, at), total * shares[at])
 
@@ -87,18 +88,21 @@ def attention(k: ir.Builder, w: cc.Workload, *, vectors: int) -> None:
                         w.store(k, (*batch, start + row + i, first + ir.lane(wide)), line)
 
 
-def _exponentiate(k: ir.Builder, scores: Buffer, lanes: int) -> Buffer:
+def _exponentiate(k: ir.Builder, scores: Buffer, count: int, lanes: int) -> Buffer:
     """Replaces each column by exp(score - its greatest), and gives one over each column's sum."""
-    columns, length = ir.lane(lanes), scores.shape[0]
-    peak = k.register(scores[0, columns])
+    columns, length = [j * lanes + ir.lane(lanes) for j in range(count)], scores.shape[0]
+    peaks = [k.register(scores[0, at]) for at in columns]
     for t in k.range(1, length):
-        score = k.let(scores[t, columns])
-        k.set(peak, ir.where(peak < score, score, peak))  # a NaN reaches the sum without this
-    total = k.register(ir.const(0, scores.dtype), lanes)
+        for at, peak in zip(columns, peaks, strict=True):
+            score = k.let(scores[t, at])
+            k.set(peak, ir.where(peak < score, score, peak))  # a NaN reaches the sum without this
+    totals = [k.register(ir.const(0, scores.dtype), lanes) for _ in columns]
     for t in k.range(length):
-        weight = k.let(ir.unary("exp", scores[t, columns] - peak))
-        k.store(scores, (t, columns), weight)
-        k.set(total, total + weight)
-    shares = k.local((lanes,), scores.dtype)
-    k.store(shares, columns, 1 / total)
+        for at, peak, total in zip(columns, peaks, totals, strict=True):
+            weight = k.let(ir.unary("exp", scores[t, at] - peak))
+            k.store(scores, (t, at), weight)
+            k.set(total, total + weight)
+    shares = k.local((count * lanes,), scores.dtype)
+    for at, total in zip(columns, totals, strict=True):
+        k.store(shares, at, 1 / total)
     return shares

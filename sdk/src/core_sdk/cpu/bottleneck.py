@@ -114,7 +114,7 @@ def _convolutions(layers: Sequence[Layer]) -> list[int]:
 
 
 def space(w: cc.Workload) -> Iterator[cc.Config]:
-    tasks = (-(-w.target.machine.cores * n // w.shape[0]) for n in (2, 1, 4))
+    tasks = (-(-w.target.machine.cores * n // w.shape[0]) for n in (1, 2, 4))
     bands = dict.fromkeys(balanced(w.shape[1], -(-w.shape[1] // n)) for n in tasks)
     return ({"band": band, "pixels": pixels} for band in bands for pixels in (8, 14))
 

@@ -21,7 +21,7 @@ _UNROLLED = 4
 
 @dataclass(frozen=True)
 class Problem:
-    """A contraction whose left operand needs no mask, given that `copy`, if any, is made first."""
+    """A contraction whose innermost sum needs no mask of its own, once `copy`, if any, has been made."""
 
     contraction: Contraction
     dot: Dot
@@ -33,7 +33,8 @@ class Problem:
         dot = Dot.of(target, left.dtype, right.dtype)
         groups = attrs.get("groups", 1)
         pads = [(0, 0)] * left.rank
-        if attrs:
+        strides = cc.strides_of(left) or tuple(range(left.rank, 0, -1))
+        if attrs and not (strides[-1] == 1 and _can_mask(target.machine, left, right, attrs.get("fill", 0))):
             pads[1:-1] = attrs["window"].pads
             attrs["window"] = replace(attrs["window"], pads=((0, 0),) * (left.rank - 2))
         if groups > 1 and right.shape[-2] % dot.group:
@@ -43,7 +44,6 @@ class Problem:
             right = _padded(right, [(0, spare * (axis == right.rank - 2)) for axis in range(right.rank)], 0)
 
         copy = None
-        strides = cc.strides_of(left) or tuple(range(left.rank, 0, -1))
         if any(map(any, pads)) or (dot.group > 1 and strides[-1] != 1):
             # The copy keeps the source's order of axes, unless a dot needs channels side by side.
             order = sorted(range(left.rank), key=lambda axis: -strides[axis] * (dot.group == 1))
@@ -63,6 +63,12 @@ class Problem:
         return self.contraction.depth[-1] // self.dot.group
 
 
+def _can_mask(machine: cc.Machine, image: Tensor, weights: Tensor, fill: float) -> bool:
+    """Whether testing for the padding at each tap costs less than a padded copy of the image."""
+    run = weights.shape[-2] * image.dtype.size
+    return "hoists_masks" in machine.features and fill == 0 and run >= 64 and run % 4 == 0
+
+
 def _formula(op: cc.Op, *operands: Tensor, **attrs: object) -> cc.Compute:
     definition = op.define(*operands, **attrs)
     assert isinstance(definition, cc.Compute)
@@ -79,7 +85,11 @@ def _merged(c: Contraction) -> Contraction:
         merged = c.refactored((*c.depth[:-2], c.depth[-2] * c.depth[-1]))
         r = ir.counters(merged.depth)
         element = merged.left(ir.as_expr(0), ir.as_expr(0), r)
-        if not isinstance(element, ir.Load) or not ir.terms_of(element.index)[0].keys() <= set(r):
+        if (
+            not isinstance(element, ir.Load)
+            or element.mask is not None
+            or not ir.terms_of(element.index)[0].keys() <= set(r)
+        ):
             break
         c = merged
     return c

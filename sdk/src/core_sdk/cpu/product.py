@@ -15,6 +15,9 @@ from .panels import Panels, Problem
 from .tile import Tile, cover_cycles, tile_shapes
 from .vectors import balanced
 
+_OWN_ROWS = 48
+"""With this many rows each, cores can all read every weight, and keep their rows from layer to layer."""
+
 
 def check(w: cc.Workload) -> str | None:
     if is_depthwise(w):
@@ -38,14 +41,15 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
         panel_bytes = c.total_depth * vectors * problem.dot.lanes * size
         cuts = [n for n in range(1, 65) if problem.steps % n == 0]
         enough = next((n for n in cuts if panel_bytes / n <= machine.l2_bytes / 4), 1)
-        by_rows = c.rows * c.depth[-1] > c.columns * c.total_depth
+        by_rows = c.rows * c.depth[-1] > c.columns * c.total_depth or c.rows >= _OWN_ROWS * machine.cores
         most = max(machine.l2_bytes // 2 // (rows * c.depth[-1] * size), 48 // rows)
 
         def finish_time(block: int) -> float:
             """In tiles. Each task costs a little more for bringing in its panel."""
             blocks = -(-tiles // block)
             rounds = -(-blocks * panels // machine.cores)
-            return rounds * (tiles / blocks + 0.25) + 0.05 * block
+            shared = by_rows and blocks % machine.cores  # then cores trade rows between layers
+            return rounds * (tiles / blocks + 0.25) * (1.05 if shared else 1) + 0.05 * block
 
         blocks = sorted({balanced(tiles, n) for n in range(1, min(most, tiles, 64) + 1)}, key=finish_time)
         others = [n for n in cuts if n in (enough // 2, enough * 2, enough * 4)]

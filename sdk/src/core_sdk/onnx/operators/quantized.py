@@ -146,14 +146,13 @@ def quantize(
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(n: Call, x: Value) -> tuple[Value, Value, Value]:
-    def extreme(kind: Any) -> Value:
-        """By rows first, which can run in parallel."""
-        rows = t.reduce(x, kind, -1) if x.rank else x
-        return t.reshape(t.reduce(rows, kind, *range(x.rank)), ())
-
-    low, high = ops.minimum(extreme("min"), 0), ops.maximum(extreme("max"), 0)
-    scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
-    zero = _rounded(ops.negate(low) / scale, cc.constant(0), DType.UINT8)
+    # One pass finds the greatest of x and of -x, in a few long rows that can run in parallel.
+    rows = math.gcd(x.size, 32)
+    signed = t.reshape(x, (rows, 1, x.size // rows)) * t.along([1, -1], 0, 2, x.dtype)
+    reach = ops.maximum(t.reduce(t.reduce(signed, "max", 2), "max", 0), 0)
+    above, below = (t.reshape(t.at(reach, 1, side), ()) for side in (0, 1))
+    scale = ops.where(ops.equal(above + below, 0), 1, (above + below) / 255)
+    zero = _rounded(below / scale, cc.constant(0), DType.UINT8)
     return _rounded(x / scale, zero, DType.UINT8), scale, zero
 
 

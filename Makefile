@@ -36,6 +36,8 @@ bench: $(UV)
 	.venv-torch/bin/pip install --quiet $(TORCH) onnx onnxruntime platformdirs
 	.venv-torch/bin/python benchmarks/models.py
 	$(BIN)/python benchmarks/cpu.py
+	$(BIN)/python benchmarks/cpu.py --unseen
+	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/compile.py
 
 wheels: $(UV)

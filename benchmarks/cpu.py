@@ -25,6 +25,7 @@ STANDARD = [
 def onnx_runtime(path, inputs, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return lambda: session.run(None, inputs)[0]
 
@@ -77,7 +78,7 @@ def main():
     parser.add_argument("--records")
     args = parser.parse_args()
     print("| Model | Ours, ms | ONNX Runtime | OpenVINO | Ratio | Error |\n|---|---|---|---|---|---|")
-    for spec in UNSEEN if args.unseen else args.models:
+    for spec in [model.name for model in UNSEEN] if args.unseen else args.models:
         compare(spec, args)
 
 

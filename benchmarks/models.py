@@ -200,7 +200,15 @@ def tiny(_, torch):
     return Tiny(torch.nn.Linear(48, 16), torch.nn.ReLU(), torch.nn.Linear(16, 4))
 
 
-UNSEEN = []
+WORDS = ("input_ids", "attention_mask")
+UNSEEN = [  # picked once the heuristics were settled, at odd sizes and batches
+    Model("segformer", seeded("SegformerForSemanticSegmentation", num_labels=19), image(160, 288)),
+    Model("mobilevit", seeded("MobileViTForImageClassification", num_labels=1000), image(192), batch=3),
+    Model("poolformer", seeded("PoolFormerForImageClassification", num_labels=1000), image(176), batch=2),
+    Model("bit", seeded("BitForImageClassification", num_labels=1000), image(200, 152)),
+    Model("t5", seeded("T5EncoderModel"), tokens(45, WORDS), batch=3),
+    Model("clip-text", seeded("CLIPTextModel"), tokens(77, WORDS), batch=5),
+]
 MINILM = "Xenova/all-MiniLM-L6-v2"
 BASIC = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
 
@@ -221,6 +229,7 @@ MODELS = {
         Model("ssd300", exported(ssd300), image(300)),
         Model("resnet50-int8", quantized("resnet50"), image()),
         Model("mobilenetv2-int8", quantized("mobilenetv2"), image()),
+        *UNSEEN,
     ]
 }
 

@@ -77,12 +77,6 @@ def test_a_gpu_runs_sibling_products_as_one():
     assert fused_ops(module).count("matmul") == 1
 
 
-def products_in(module):
-    return sorted(
-        x.workload.rpartition("float32")[2] for x in module.program.report.groups if "matmul" in x.ops
-    )
-
-
 LAYER = """q = MatMul(x, w) r = Reshape(q, heads) t = Transpose<perm=[0,2,1,3]>(r)
     h = Reshape(x, heads) k = Transpose<perm=[0,2,3,1]>(h) v = Transpose<perm=[0,2,1,3]>(h)
     p = MatMul(t, k) b = Add(p, mask) s = Softmax(b) a = MatMul(s, v)
@@ -104,7 +98,8 @@ def test_only_the_rows_that_are_read_are_computed(text, outputs, rows):
     indices = {"final": -1, "start": [2], "stop": [5], "tokens": [1], "last": [-1]}
     constants = {"w": real(8, 8), "gain": real(8), "heads": [2, 7, 2, 4], "merged": [2, 7, 8], **indices}
     module = check(LAYER + text, {"x": real(2, 7, 8), "mask": real(7, 7)}, outputs, **constants)
-    assert products_in(module) == [f"[2, {n}, 8]" for n in rows]
+    products = (x.flops for x in module.program.report.groups if "matmul" in x.ops)
+    assert sorted(products) == [2 * n * 8 * 8 * 2 for n in rows]
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -63,6 +63,9 @@ class Pass:
 class Codegen(ABC):
     """Turns verified kernels into bytes that can be saved, and later loaded by a `Device`."""
 
+    may_reject: bool = True
+    """If `build` never rejects a kernel, say so: the weights are then packed while it works."""
+
     @abstractmethod
     def source(self, kernel: Kernel, target: Target) -> str:
         """The generated source of one kernel, for people."""

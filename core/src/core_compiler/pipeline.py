@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from functools import partial
+from typing import TypeAlias, TypeVar
 
 from . import ops
 from .backend import Codegen, Phase, Precision
@@ -20,6 +22,7 @@ from .program import GroupReport, Plan, Program, Report
 from .target import Target
 from .workload import Workload
 
+_T = TypeVar("_T")
 Chooser: TypeAlias = Callable[[Workload], Choice | str | None]
 """Gives the implementation that dispatch should try first for a workload, or a note on why none."""
 
@@ -55,6 +58,14 @@ def _own_results(graph: Graph) -> Graph:
 
     outputs = {name: own(value) for name, value in graph.outputs.items()}
     return Graph(graph.inputs, outputs, [(own(holds), message) for holds, message in graph.checks])
+
+
+def _begun(work: Callable[[], _T]) -> Callable[[], _T]:
+    """Starts the work on another thread, and gives the function that waits for its result."""
+    thread = ThreadPoolExecutor(1)
+    future = thread.submit(work)
+    thread.shutdown(wait=False)
+    return future.result
 
 
 @dataclass
@@ -109,13 +120,16 @@ class Lowering:
         while True:
             layout, weights = plan(self.graph, self.scheduled)
             self._check_size(layout)
+            report = self.report()
+            packed = partial(pack, weights) if codegen.may_reject else _begun(partial(pack, weights))
             try:
                 artifact = codegen.build(self.kernels, layout, self.target)
-                break
             except KernelRejectedError as rejection:
+                if not codegen.may_reject:
+                    raise
                 self._reschedule(rejection)
-        report = self.report()
-        return Program(self.target.to_dict(), layout, artifact, pack(weights), report)
+            else:
+                return Program(self.target.to_dict(), layout, artifact, packed(), report)
 
     def _reschedule(self, rejection: KernelRejectedError) -> None:
         (old,) = (s for s in self.selections if any(kernel.name == rejection.kernel for kernel in s.kernels))

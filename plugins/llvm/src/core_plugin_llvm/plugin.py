@@ -40,7 +40,9 @@ def codegen(key: str) -> cc.Codegen | None:
         return None
     from .export import ExportingCodegen
 
-    return ExportingCodegen()
+    generator = ExportingCodegen()
+    generator.may_reject = False  # though another plugin's subclass may
+    return generator
 
 
 @cc.hookimpl

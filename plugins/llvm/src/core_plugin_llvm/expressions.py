@@ -43,6 +43,10 @@ _ZEROS = 1 << 14
 """Bytes for masked loads to read in place of their buffers."""
 
 
+class _OrZeros(Expr):
+    """Of a mask and an address: that address, or where the mask fails, the address of some zeros."""
+
+
 @dataclass
 class Scope:
     """A block of statements: its instructions so far, and the values that they have computed."""
@@ -152,7 +156,7 @@ class ExpressionEmitter:
                 return self._load(x)
             case ir.Address():
                 return self._address(x)
-            case ir.Apply(op="select", args=[mask, ir.Address() as address, _]):
+            case _OrZeros(args=[mask, address]):
                 self.declarations[f"@zeros = internal global [{_ZEROS} x i8] zeroinitializer, align 64"] = (
                     None
                 )
@@ -301,7 +305,7 @@ class ExpressionEmitter:
         step = sum((x * n for x, n in terms if self._depth(x) > self._depth(mask)), ir.as_expr(0))
         if step.lo < 0 or step.hi * buffer.dtype.size + 8 > _ZEROS:
             step = ir.as_expr(0)
-        run = self.value(ir.where(mask, buffer.flat_address(index - step), 0))
+        run = self.value(_OrZeros(buffer.dtype, 1, (mask, buffer.flat_address(index - step))))
         return self.instruction(f"getelementptr {self.stored(buffer.dtype)}, ptr {run}, {self.typed(step)}")
 
     def scattered(self, buffer: ir.Buffer, index: Expr) -> str:

@@ -222,3 +222,19 @@ def test_a_cluster_survives_the_loss_of_a_worker(tmp_path):
         result = tune(convolution(), "llvm", path, trials=10, cluster=address, report=kill_one)
     assert (result.trials, result.failures, workers[0].returncode) == (10, 0, -signal.SIGKILL)
     assert len({repr(record.choice) for record in read_records(path)}) == 10
+
+
+def test_a_line_torn_anywhere_is_passed_over_but_other_damage_is_reported(tmp_path):
+    path = tmp_path / "r.jsonl"
+    tune(convolution(), "llvm", path, trials=1)
+    record = read_records(path)[0].model_copy(update={"message": 'naïve "name"'})
+    path.unlink()
+    append_records(path, [record])
+    line = path.read_bytes().strip()
+    for cut in range(len(line)):
+        path.write_bytes(line[:cut])
+        append_records(path, [record])
+        assert read_records(path) == [record]
+    path.write_bytes(line[:-1] + b",}\n")
+    with pytest.raises(cc.FileError, match="jsonl:1 is not a tuning record"):
+        read_records(path)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import pydantic
+import pydantic_core
 
 from .dispatcher import Choice, build_kernels, candidates
 from .errors import FileError, ScheduleError
@@ -76,9 +77,9 @@ def read_records(path: Path) -> list[Record]:
     records = []
     for number, line in enumerate(map(str.strip, lines), 1):
         try:
-            fields = json.loads(line)
-        except (ValueError, RecursionError):
-            if '{"version":'.startswith(line[:11]):
+            fields = pydantic_core.from_json(line.strip("\0"))
+        except ValueError as error:
+            if str(error).startswith("EOF"):
                 continue
             fields = None
         try:
@@ -99,8 +100,9 @@ def read_records(path: Path) -> list[Record]:
 
 
 def append_records(path: Path, records: Iterable[Record]) -> None:
-    """Appends in one write, and on a line of its own even after a torn one."""
-    text = "".join(f"{record.model_dump_json()}\n" for record in records).encode()
+    """Appends in one write, on a line of its own even after a torn one, and in ASCII, which tears cleanly."""
+    lines = (json.dumps(record.model_dump(mode="json"), separators=(",", ":")) for record in records)
+    text = "".join(f"{line}\n" for line in lines).encode()
     try:
         with path.open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))

@@ -23,3 +23,11 @@ def test_every_hook_and_command_is_described():
     assert specs and all(f"| `{name}` |" in (DOCS / "hooks.md").read_text() for name in specs)
     for command in cli.app.registered_commands:
         assert f"| `sdk {command.callback.__name__.replace('_', '-')}" in (DOCS / "cli.md").read_text()
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    readme = DOCS.parent / "README.md"
+    for page in [readme, *DOCS.glob("*.md")]:
+        for link in re.findall(r"\]\(([\w./]+\.\w+)[#)]", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+    assert all(f"(docs/{page.name})" in readme.read_text() for page in DOCS.glob("*.md"))

@@ -133,7 +133,9 @@ def test_random_layers_mean_what_they_are_defined_to(version, seed):
         for y, found in zip(graph.outputs.values(), module.run(inputs), strict=True):
             if np.isnan(extreme) or y.op is ops.pool:
                 np.testing.assert_array_equal(found, extreme)
-    assert sum(n for name, n in implementations(module).items() if ".acl" in name) >= 75
+    assert sum(n for name, n in implementations(module).items() if ".acl" in name) >= (
+        60 if version == "20.08" else 75
+    )
 
 
 def quantised_layer(rng, name):

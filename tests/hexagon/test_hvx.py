@@ -103,18 +103,20 @@ def random_formula(d):
 
 
 COUNTS = [25, pytest.param(300, marks=pytest.mark.slow)]
+SHIFTED_PRODUCT, NARROW_POOLS = 158, (4, 43, 135)
+"""Draws that LLVM miscompiles, unless the plugin steers around it."""
 
 
 @pytest.mark.parametrize("count", COUNTS)
 def test_random_formulas_are_exact(count):
-    cases = [Case(f"formula.{n}", random_formula) for n in range(count)]
+    cases = [Case(f"formula.{n}", random_formula) for n in {*range(count), SHIFTED_PRODUCT}]
     outcome = conformance.check("hexagon", only=["formula.*"], extra=cases)
     assert outcome.schedules["vectors.hexagon"] > count / 3
 
 
 @pytest.mark.parametrize("count", COUNTS)
 def test_random_layers_are_exact_and_stay_inside_their_buffers(count):
-    cases = [Case(f"layer.{n}", random_layer) for n in range(count)]
+    cases = [Case(f"layer.{n}", random_layer) for n in {*range(count), *NARROW_POOLS}]
     outcome = conformance.check("hexagon", only=["layer.*"], extra=cases)
     wanted = {"conv.hexagon", "conv.hexagon.depthwise", "matmul.hexagon", "pad.hexagon.pixels"}
     assert wanted <= set(outcome.schedules)

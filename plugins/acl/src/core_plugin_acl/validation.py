@@ -63,6 +63,13 @@ def objection(layer: Layer, target: cc.Target) -> str | None:
         depth = math.prod(layer.window.size) * layer.image[3]
         if layer.kind in (Kind.CONV, Kind.DENSE) and depth < 4 and layer.filters % 4:
             return f"version {installation.version} loses NaN in so small a product"
+        if layer.kind in (Kind.CONV, Kind.DENSE) and math.prod(layer.result[:3]) == 1:
+            if any(map(math.isfinite, layer.bounds)):
+                return f"version {installation.version} loses NaN in the activation of a single row"
+        window = layer.window
+        usual = (((0, 0), (0, 0)), tuple((n // 2, n // 2) for n in window.size))
+        if layer.kind is Kind.CONV and window.strides == (1, 1) and window.pads not in usual:
+            return f"the Winograd convolution of version {installation.version} ignores such padding"
     build = target.options.model_dump(include={"version", "library", "sysroot"})
     plain = cc.Target.parse({"kind": "acl", "num_cores": 1, **build})
     oracle = _oracle(plain, installation, len(layer.words()))

@@ -66,6 +66,11 @@ class HvxEmitter(ScalarEmitter):
                 if isinstance(arg, ir.Apply) and arg.op == "cast" and _fits(arg.args[0], arg.dtype):
                     return self.value(arg.args[0].cast(x.dtype))
                 return self._sequence(f"widen.{arg.dtype}", x, arg)
+            case ir.Apply(op="shr", args=[a, ir.Const() as b]):
+                # Unless frozen, a shifted product becomes a fixed-point one, which does not wrap.
+                frozen, op = self.instruction(f"freeze {self.typed(a)}"), "ashr" if a.lo < 0 else "lshr"
+                amount = self.value(ir.splat(b, x.lanes))
+                return self.instruction(f"{op} {self.type(x.dtype, x.lanes)} {frozen}, {amount}")
             case ir.Apply(op="add", dtype=DType.INT32):
                 for total, term in (x.args, x.args[::-1]):
                     if isinstance(term, ir.Apply) and term.op == "mul":

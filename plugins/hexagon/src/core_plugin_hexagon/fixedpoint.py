@@ -1,8 +1,8 @@
 """Requantisation without floats.
 
 The front end gives `cast(clip(rint(sum) + zero))`, where the sum is of integers times constant
-scales: one term after a product or a pool, and two for an addition. This pass computes that sum in
-32-bit fixed point, which can move a result that lies next to a tie by one step.
+scales: one term after a product or a pool, and two for an addition or a batch norm. This pass
+computes that sum in 32-bit fixed point, which can move a result that lies next to a tie by one step.
 """
 
 from __future__ import annotations
@@ -81,6 +81,8 @@ def _reach(x: Value) -> int:
 
 
 def _terms(x: Value) -> list[_Term] | None:
+    if x.is_constant:
+        return [_Term(cc.constant(1, DType.INT32), x.array().astype(np.float64), 1)]
     if x.op is ops.cast and x.inputs[0].dtype.is_integer and _reach(x.inputs[0]) <= 2**31:
         return [_Term(ops.cast(x.inputs[0], dtype=DType.INT32), np.array(1.0), _reach(x.inputs[0]))]
     if x.op in (ops.mul, ops.div) and x.inputs[1].is_constant and (terms := _terms(x.inputs[0])):
@@ -157,11 +159,11 @@ def _requantize(value: Value, _: Mapping[Value, int]) -> Value | None:
     x, zero = x.inputs[0], zero or cc.constant(0, DType.INT32)
     if x.op is ops.mul and x.inputs[0].op is ops.relu and (cc.scalar(x.inputs[1]) or 0) > 0:
         x, low = x.with_inputs(x.inputs[0].inputs[0], x.inputs[1]), ops.maximum(low, zero)
-    terms = _terms(x) or _float_term(x)
-    if not terms or not all(np.isfinite(term.scale).all() for term in terms):
-        return None
-    ties = all(_can_tie(term.scale) for term in terms)
-    if not (found := _fixed(terms, ties)):
+    for terms in filter(None, (_terms(x), _float_term(x))):
+        ties = all(_can_tie(term.scale) for term in terms)
+        if all(np.isfinite(term.scale).all() for term in terms) and (found := _fixed(terms, ties)):
+            break
+    else:
         return None
     total, bits = found
     offset = (zero * 2 + 1) * 2 ** (bits - 1)

@@ -16,7 +16,7 @@ _LOGIC = {"lt", "le", "eq", "ne", "and", "or", "xor"}
 
 
 def is_wide(kernel: ir.Kernel) -> bool:
-    """Whether it has longer vectors than the scalar core's, which come from unrolling by four."""
+    """Whether it has vectors of more than a word of bytes, which are worth HVX."""
     return any(x.lanes > 4 for x in kernel.exprs)
 
 

@@ -4,7 +4,7 @@ import core_compiler as cc
 from core_compiler import ir
 from core_compiler.ir import Expr
 
-from .vectors import lanes_for, reduce_along
+from .vectors import lanes_for, lanes_to_reduce, reduce_along
 
 
 def _leading(w: cc.Workload) -> int:
@@ -22,7 +22,7 @@ def check(w: cc.Workload) -> str | None:
 def build(k: ir.Builder, w: cc.Workload) -> None:
     definition, split = w.definition, _leading(w)
     assert isinstance(definition, cc.Compute)
-    lanes = lanes_for(w.target.machine, w.dtype)
+    lanes, wide = lanes_for(w.target.machine, w.dtype), lanes_to_reduce(w.target.machine, w.dtype)
     known: dict[ir.Buffer, Expr] = {}
 
     def with_known(expr: Expr) -> Expr:
@@ -32,7 +32,7 @@ def build(k: ir.Builder, w: cc.Workload) -> None:
     for row in k.parallel(*w.shape[:split]):
         for stage in definition.stages:
             index = ir.as_index(row + (0,) * (stage.rank - split))
-            known[stage] = k.let(reduce_along(k, stage.definition, index, 4 * lanes, with_known))
+            known[stage] = k.let(reduce_along(k, stage.definition, index, wide, with_known))
         for middle in k.nest(*w.shape[split:-1]):
             for last in k.vectors(w.shape[-1], lanes):
                 w.store(k, (*row, *middle, last), with_known(definition[(*row, *middle, last)]))

@@ -23,6 +23,12 @@ def lanes_for(machine: cc.Machine, dtype: cc.DType) -> int:
     return max(machine.vector_bytes // dtype.accumulator.size, 1)
 
 
+def lanes_to_reduce(machine: cc.Machine, dtype: cc.DType) -> int:
+    """Four registers of totals hide the latency of adding to each. A scalar core gets no vectors."""
+    lanes = lanes_for(machine, dtype)
+    return 4 * lanes if lanes > 1 else 1
+
+
 def scattered(*exprs: Expr) -> int:
     """How many of the loads in `exprs` read lanes that are not neighbours."""
     return sum(not _contiguous(x.index) for x in ir.walk(*exprs) if isinstance(x, ir.Load))
@@ -52,9 +58,7 @@ def fill(
 
     `finish` is `Workload.finish`, if `store` is the workload's.
     """
-    shape, lanes = tensor.shape, lanes_for(machine, tensor.dtype)
-    if tensor.reduction:
-        lanes *= 4  # independent totals, to hide the latency of adding to each
+    shape, lanes = tensor.shape, (lanes_to_reduce if tensor.reduction else lanes_for)(machine, tensor.dtype)
 
     def cost(split: int) -> float:
         """For each element: one for a vector's worth of work, and one for each stray access."""

@@ -284,3 +284,12 @@ def test_the_steps_of_a_recurrent_layer_share_their_kernels():
         return len(cc.lower(model, "llvm").kernels)
 
     assert kernels(20) == kernels(5)
+
+
+def test_a_repeated_shape_is_checked_like_a_new_one():
+    feeds = [{"x": real(n, 3, seed=seed)} for seed, n in enumerate((2, 2, 5, 2, 2))]
+    module = check("y = Relu(x)", feeds, free={"x": ["n", 3]})
+    with pytest.raises(cc.InputError, match="must be float32"):
+        module.run({"x": np.zeros((2, 3))})
+    with pytest.raises(cc.InputError, match="no input 'z'"):
+        module.run(feeds[0] | {"z": 1})

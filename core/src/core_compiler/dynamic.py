@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .dtypes import Shape
 from .errors import InputError, ModelError, suggest
 from .graph import Graph
 from .module import Module, converted, misnamed
@@ -41,6 +42,8 @@ class DynamicModule(Module):
     """
 
     capacity = 64
+    _last: tuple[list[str], list[Shape], Module | None] = ([], [], None)
+    """The latest module that was a whole run, to which inputs of its names and shapes go straight."""
 
     def __init__(
         self,
@@ -81,11 +84,18 @@ class DynamicModule(Module):
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """As `Module.run`. A sequence is a list of arrays, and an absent optional is None."""
+        names, shapes, module = self._last
+        if module and type(inputs) is dict and [getattr(inputs.get(x), "shape", 0) for x in names] == shapes:
+            return module.run(inputs)
         registers, route = self._enter(inputs)
         while True:
             segment, module, _ = self._segment(route)
+            names = [x.name for x in module.inputs] if module else []
+            whole = len(route) == 1 and segment.question is None and not segment.reason
+            if module and whole and names == [x.name for x in self.parameters]:
+                self._last = names, [x.shape for x in module.inputs], module
             if module:
-                results = module.run({x.name: registers[x.name] for x in module.inputs})
+                results = module.run({name: registers[name] for name in names})
                 registers.update(zip((x.name for x in module.outputs), results, strict=True))
             if segment.question is None:
                 return [_collect(result, registers) for result in segment.results]

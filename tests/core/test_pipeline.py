@@ -1,5 +1,8 @@
 """Folding, layout, fusion and planning, seen through what they compile."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -83,3 +86,14 @@ def test_whole_models_agree_with_onnx_runtime(build, target):
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
     assert relative_error(module.run(inputs)[0], expected[0]) < 1e-4
     assert module.explain().endswith("on the default schedule: none")
+
+
+def test_two_threads_can_be_inside_definitions_at_once():
+    both = threading.Barrier(2, timeout=20)
+
+    def element(i):
+        both.wait()
+        return i
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(lambda _: cc.Compute((4,), element).stage.dtype, range(2))) == ["int64"] * 2

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 from . import ir
 from .dtypes import Array, DType, Shape
 from .ir import Buffer, Builder, Expr, Index, Tensor
+from .memo import cached_property
 
 ReductionKind: TypeAlias = Literal["sum", "prod", "max", "min"]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from . import ir
@@ -13,6 +12,7 @@ from .compute import Compute, Procedure
 from .dtypes import DType, Shape
 from .graph import Role, Value
 from .ir import Buffer, Builder, Expr, IndexLike, Tensor
+from .memo import cached_property
 from .passes import Group, scalar
 from .target import Target
 

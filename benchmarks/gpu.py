@@ -25,72 +25,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from models import MODELS
+from networks import FITTED, NETWORKS, build, export, inputs_for
 
 import core_compiler as cc
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 1e-1}
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-
-
-class FirstOutput(torch.nn.Module):
-    def __init__(self, network):
-        super().__init__()
-        self.network = network
-
-    def forward(self, *args):
-        return self.network(*args)[0]
-
-
-def convolutional(name):
-    """Batch norms are fitted to random data, so that activations keep their size, and folded."""
-    import torchvision
-    from torch.fx.experimental.optimization import fuse
-
-    network = torchvision.models.get_model(name)
-    for norm in network.modules():
-        if isinstance(norm, torch.nn.BatchNorm2d):
-            norm.momentum = 1.0
-            torch.nn.init.uniform_(norm.weight, 0.5, 1.0)
-            torch.nn.init.uniform_(norm.bias, 0.5, 1.0)
-    network.train()(torch.randn(4, 3, 224, 224))
-    return fuse(network.eval(), inplace=True)
-
-
-def minilm():
-    from transformers import BertConfig, BertModel
-
-    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
-    return FirstOutput(BertModel(BertConfig(**sizes), add_pooling_layer=False))
-
-
-def vit():
-    from transformers import ViTConfig, ViTForImageClassification
-
-    return FirstOutput(ViTForImageClassification(ViTConfig(num_labels=1000)))
-
-
-NETWORKS = {
-    "resnet50": lambda: convolutional("resnet50"),
-    "mobilenetv2": lambda: convolutional("mobilenet_v2"),
-    "minilm": minilm,
-    "vit": vit,
-}
-
-
-def build(name):
-    torch.manual_seed(0)
-    network = NETWORKS[name]().eval()
-    for title, parameter in network.named_parameters():
-        if title.endswith("bias") and not parameter.any():
-            parameter.normal_(0, 0.02)
-    return network
-
-
-def export(network, inputs, path):
-    arguments = tuple(map(torch.from_numpy, inputs.values()))
-    options = {"opset_version": 17, "dynamo": False}
-    torch.onnx.export(network, arguments, path, input_names=list(inputs), **options)
 
 
 def milliseconds(run, seconds=0.2):
@@ -138,7 +78,7 @@ def peers(network, arguments, precision, compiled):
 
 def prepare(options, name, batch, precision, folder):
     """Each contender as a function, once its result has been checked."""
-    network, inputs = build(name), MODELS[name].inputs(batch)
+    network, inputs = build(name), inputs_for(name, batch)
     export(network, inputs, path := Path(folder, "model.onnx"))
     narrow = None if precision == "fp32" else precision
     module = cc.compile(path, options.target, precision=narrow)
@@ -196,7 +136,7 @@ COLUMNS = ("torch graph", "torch.compile", "resident", "numpy", "device")
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("-t", "--target", default="cuda")
-    parser.add_argument("--models", nargs="+", default=list(NETWORKS), choices=NETWORKS)
+    parser.add_argument("--models", nargs="+", default=list(FITTED), choices=NETWORKS)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8, 32])
     parser.add_argument("--precisions", nargs="+", default=["fp32", "fp16"], choices=DTYPES)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)

@@ -75,7 +75,7 @@ def test_a_failed_driver_call_is_named():
 
 def test_a_kernel_that_does_not_compile_is_rejected_with_the_log():
     with pytest.raises(cc.KernelRejectedError, match=r"k_broken.*undeclared_name"):
-        cubin("k_broken", "__global__ void f() { undeclared_name(); }", ["-arch=sm_80"])
+        cubin("k_broken", "__global__ void f() { undeclared_name(); }", ("-arch=sm_80",))
 
 
 def test_weights_load_before_the_wait_and_the_arguments_keep_their_order():

@@ -102,7 +102,13 @@ def test_only_the_rows_that_are_read_are_computed(text, outputs, rows):
     assert sorted(products) == [2 * n * 8 * 8 * 2 for n in rows]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+def test_layer_normalisation_of_an_image_as_tokens_stays_one_kernel():
+    text = "c = Conv(x, w) t = Transpose<perm=[0, 2, 1]>(c) y = LayerNormalization(t, gain)"
+    module = check(text, {"x": real(2, 12, 9)}, w=real(16, 12, 3), gain=real(16))
+    assert "normalize" in fused_ops(module) and "reduce" not in fused_ops(module)
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "opencl -schedules=gpu"])
 @pytest.mark.parametrize(
     ("text", "opset"),
     [

@@ -98,6 +98,7 @@ CASES = {
         conv((2, 7, 9, 8), 8, 3, pad=1, groups=8),
         conv((1, 9, 7, 6), 12, 3, stride=2, groups=6),
         conv((1, 5, 5, 16), 16, 3, pad=1, groups=16, dtype="float16"),
+        conv((1, 9, 8, 2), 2, 7, pad=3, groups=2),
     ],
     "pool.gpu": [
         model(lambda x: ops.pool(x, window=ops.Window.square(3, 2, 1), kind="max"), (2, 9, 7, 4)),
@@ -116,6 +117,9 @@ CASES = {
     "normalize.gpu": [
         model(lambda x: ops.normalize(x, axes=(1,), epsilon=1e-5) * weights(384), (5, 384)),
         model(lambda x: ops.normalize(x, axes=(1, 3), epsilon=1e-5, center=False), (2, 9, 3, 2)),
+        model(lambda x: ops.relu(ops.normalize(x, axes=(1, 3), epsilon=1e-5)), (1, 3000, 2, 6)),
+        model(lambda x: ops.normalize(x, axes=(1,), epsilon=1e-5), (1, 2100, 12)),
+        model(lambda x: ops.normalize(x, axes=(1,), epsilon=1e-5, center=False), (1, 2100, 12)),
     ],
     "attention.gpu": [
         model(attend, (2, 21, 16), (2, 70, 16), (2, 70, 32), (1, 1, 70)),
@@ -184,6 +188,14 @@ def test_a_small_grid_splits_its_sums_and_a_large_one_does_not():
     _, large = chosen(model(ops.matmul, (4096, 4096), (4096, 4096)))
     assert small["slices"] * small["splits"] >= 8
     assert large["splits"] == 1 and large["rows"] * large["columns"] >= 4096
+
+
+def test_a_few_long_rows_are_normalised_in_pieces():
+    def config(*shape):
+        return chosen(model(lambda x: ops.normalize(x, axes=(1,), epsilon=1e-5), shape))[1]
+
+    assert config(2, 1 << 20)["splits"] >= 64 and config(1, 2100, 12)["splits"] > 1
+    assert "splits" not in config(4096, 8192) | config(1, 4096)
 
 
 def test_winograd_is_chosen_only_where_it_wins():

@@ -17,7 +17,8 @@ from core_compiler import ir, ops
 from core_compiler.records import Record, append_records, read_records
 from core_sdk import samples
 from core_sdk.tuning import tune
-from core_sdk.tuning.search import Guided, Task, random_search
+from core_sdk.tuning.guided import Guided
+from core_sdk.tuning.search import Task, random_search
 
 
 def convolution(channels=32, groups=1, size=3, side=12):
@@ -80,7 +81,7 @@ def test_fast_but_wrong_crashing_and_hanging_schedules_never_win(tmp_path):
 
 def test_it_stops_and_says_why_when_the_first_trials_all_fail(tmp_path):
     target = planted(*(f"short{n}" for n in range(20)), key="llvm")
-    with pytest.raises(cc.Error, match=r"first 8 trials all failed.*differ from the definition"):
+    with pytest.raises(cc.Error, match=r"first 8 trials failed.*differ from the definition"):
         tune(product(), target, tmp_path / "r.jsonl", trials=100, search="exhaustive")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -115,3 +116,10 @@ class Executable(ABC):
     def profile(self, inputs: Sequence[Array], repeats: int) -> list[float]:
         """The median seconds of each step of the plan, within whole runs."""
         raise TargetError(f"{type(self).__name__} cannot time single kernels")
+
+    def kernel_time(self, inputs: Sequence[Array], repeats: int) -> float:
+        """What a run spends in its kernels, without the cost of the call: the tuner's measure."""
+        try:
+            return sum(self.profile(inputs, repeats))
+        except TargetError:
+            return statistics.median(self.time(inputs, repeats))

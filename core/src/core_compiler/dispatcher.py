@@ -147,7 +147,7 @@ def _try(
 ) -> Selection | str:
     def configs() -> Iterator[Config]:
         space = candidate.schedule.space
-        if preferred and preferred.name == candidate.name and preferred.config in list(space(workload)):
+        if preferred and preferred.name == candidate.name and preferred.config in space(workload):
             yield preferred.config
         yield from islice(space(workload), _TRIES)
 

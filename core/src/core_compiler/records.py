@@ -47,6 +47,8 @@ class Record(pydantic.BaseModel):
     description: str = ""
     sizes: tuple[int, ...] = ()
     """The workload's dimensions, from which a cost model learns across workloads."""
+    rank: int | None = None
+    """The configuration's place in its schedule's space, from which it learns too."""
     message: str = ""
 
     @property

@@ -45,7 +45,7 @@ class Probe(cc.Codegen):
 
     def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         self.slots: dict[Hashable, _Slot] = {}
-        self.size = _GUARD
+        self.ordinary_plan, self.size = plan, _GUARD
         steps = []
         for step, (group, names) in zip(plan.steps, self._launches(), strict=True):
             args = (self._place(*use, group) for use in zip(names, step.args, strict=True))
@@ -58,7 +58,8 @@ class Probe(cc.Codegen):
         )
         image = (cc.TensorSpec("arena", (self.size // 4,), cc.DType.UINT32),)
         self.plan = cc.Plan(image, image, plan.constants, self.size, (fill, *steps, dump))
-        return self.codegen.build([copy, *kernels], self.plan, target)
+        self.kernels = [copy, *kernels]
+        return self.codegen.build(self.kernels, self.plan, target)
 
     def _launches(self) -> Iterator[tuple[cc.Group, list[Hashable]]]:
         """For each step, its group and what its arguments hold: a value, or workspace."""

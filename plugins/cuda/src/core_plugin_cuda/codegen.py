@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import ClassVar
 
 from cuda.bindings import nvrtc
@@ -133,7 +134,7 @@ class CudaCodegen(cc.Codegen):
 
     def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         machine, arch = target.machine, architecture(target.machine)
-        flags = [f"-arch={arch}{'a' * ('wgmma' in machine.features)}", "-fmad=false", "-w", "-minimal"]
+        flags = (f"-arch={arch}{'a' * ('wgmma' in machine.features)}", "-fmad=false", "-w", "-minimal")
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = {
                 f"{kernel.name}.cubin": pool.submit(cubin, kernel.name, self.source(kernel, target), flags)
@@ -148,7 +149,8 @@ class CudaCodegen(cc.Codegen):
         return cc.Artifact({name: job.result() for name, job in jobs.items()}, info)
 
 
-def cubin(name: str, source: str, flags: Sequence[str]) -> bytes:
+@lru_cache(maxsize=256)  # The tuner builds each kernel into several plans.
+def cubin(name: str, source: str, flags: tuple[str, ...]) -> bytes:
     program = call(nvrtc.nvrtcCreateProgram, source.encode(), f"{name}.cu".encode(), 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [x.encode() for x in flags])

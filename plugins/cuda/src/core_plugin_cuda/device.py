@@ -147,6 +147,9 @@ class CudaExecutable(cc.Executable):
         ends = map(statistics.median, self._replays(inputs, beginnings, repeats))
         return [max(stop - start, 0.0) for start, stop in pairwise(ends)]
 
+    def kernel_time(self, inputs: Sequence[cc.Array], repeats: int) -> float:
+        return statistics.median(self.time(inputs, repeats))
+
     def _replays(
         self, inputs: Sequence[cc.Array], plans: Sequence[Sequence[cc.Step]], repeats: int
     ) -> list[list[float]]:

@@ -5,7 +5,17 @@ from collections.abc import Callable
 import core_compiler as cc
 
 from ..winograd import refusal as winograd_refusal
-from . import attention, contraction, elementwise, rows, separable, windows, winograd
+from . import (
+    attention,
+    contraction,
+    elementwise,
+    normalization,
+    reductions,
+    rows,
+    separable,
+    windows,
+    winograd,
+)
 from .separable import fuse_separable
 from .siblings import merge_siblings
 
@@ -37,9 +47,9 @@ STRATEGIES = [
     _offer("separable_conv", separable.schedule),
     _offer("pool", windows.pool, windows.refusal),
     _offer("attention", attention.attention, attention.refusal),
-    _offer("reduce", rows.reduce, rows.refusal),
-    _offer("softmax", rows.softmax, rows.refusal),
-    _offer("normalize", rows.normalize, rows.refusal),
+    _offer("reduce", reductions.reduce, rows.refusal),
+    _offer("softmax", reductions.softmax, rows.refusal),
+    _offer("normalize", normalization.normalize, rows.refusal),
     _offer(cc.ANY_OP, elementwise.transpose, elementwise.transpose_refusal, priority=-1),
     _offer(cc.ANY_OP, elementwise.elementwise, elementwise.refusal, priority=-2),
 ]

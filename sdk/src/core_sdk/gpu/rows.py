@@ -1,10 +1,9 @@
-"""Reductions, softmax and normalisation. A row is the elements that are reduced together."""
+"""How threads share a row: the elements that are reduced together."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Literal, TypeAlias
 
@@ -12,7 +11,7 @@ import core_compiler as cc
 from core_compiler import ir
 from core_compiler.ir import Expr, Index, Tensor
 
-from .launches import fills, widest
+from .launches import widest
 from .teams import Team
 from .tiles import ceil_div
 
@@ -24,11 +23,11 @@ _RUN = 256
 """A thread's share of a row is summed in runs of this many turns, so that error stays small."""
 
 
-def _axes(w: cc.Workload) -> cc.Shape:
+def axes_of(w: cc.Workload) -> cc.Shape:
     return tuple(w.attrs["axes"]) if "axes" in w.attrs else (w.attrs["axis"],)
 
 
-def _fastest(shape: cc.Shape) -> int:
+def fastest(shape: cc.Shape) -> int:
     """The last axis that has more than one element."""
     return max((axis for axis, n in enumerate(shape) if n > 1), default=len(shape) - 1)
 
@@ -44,7 +43,7 @@ class Row:
         lanes: int, team: int, threads: int,
     ) -> None:  # fmt: skip
         self.k, self.x, self.axes, self.lanes = k, x, axes, lanes
-        self.along = _fastest(x.shape) in axes
+        self.along = fastest(x.shape) in axes
         self.length = math.prod(x.shape[axis] for axis in axes)
         teams = threads // team
         self.team = Team(k, thread, threads, team, 1 if self.along else teams)
@@ -67,7 +66,7 @@ class Row:
         cls, k: ir.Builder, x: Tensor, axes: cc.Shape, lanes: int, team: int, threads: int
     ) -> Iterator[Row]:
         rows = math.prod(n for axis, n in enumerate(x.shape) if axis not in axes)
-        per_block = threads // team * (1 if _fastest(x.shape) in axes else lanes)
+        per_block = threads // team * (1 if fastest(x.shape) in axes else lanes)
         for block, thread in k.grid(ceil_div(rows, per_block), threads):
             yield cls(k, x, axes, block, thread, lanes, team, threads)
 
@@ -108,9 +107,9 @@ class Row:
         return self.team.combine(reduction.combine, [own])[0]
 
 
-def _layouts(x: Tensor, axes: cc.Shape, machine: cc.Machine) -> list[cc.Config]:
+def layouts(x: Tensor, axes: cc.Shape, machine: cc.Machine) -> list[cc.Config]:
     """Small teams while the rows fill the machine, and larger ones when they do not."""
-    length, last = math.prod(x.shape[axis] for axis in axes), _fastest(x.shape)
+    length, last = math.prod(x.shape[axis] for axis in axes), fastest(x.shape)
     along, ranked = last in axes, []
     most = min(widest(x.shape[last], x.dtype), 4)
     for lanes, threads, power in product({most, 1}, (128, 256, 64, 16, 1), range(9)):
@@ -130,92 +129,9 @@ def _layouts(x: Tensor, axes: cc.Shape, machine: cc.Machine) -> list[cc.Config]:
 
 
 def refusal(w: cc.Workload) -> str | None:
-    length = math.prod(w.inputs[0].shape[axis] for axis in _axes(w))
+    length = math.prod(w.inputs[0].shape[axis] for axis in axes_of(w))
     return "there is nothing to reduce" if length == 1 else None
 
 
-def _space(w: cc.Workload) -> list[cc.Config]:
-    return _layouts(w.inputs[0], _axes(w), w.target.machine)
-
-
-def _reduce(
-    k: ir.Builder, x: Tensor, axes: cc.Shape, kind: ReductionKind,
-    store: Callable[[Index, Expr, Expr], None], layout: cc.Config,
-) -> None:  # fmt: skip
-    for row in Row.launch(k, x, axes, **layout):
-        store(row.index, row.reduce(kind), row.exists & row.member.eq(0))
-
-
-def _pieces(x: Tensor, axes: cc.Shape, kind: ReductionKind, splits: int) -> tuple[Tensor, cc.Shape]:
-    """`x` with a new first axis for `splits` pieces of each row, and the axes left to reduce."""
-    axis = max(axes, key=x.shape.__getitem__)
-    size = ceil_div(x.shape[axis], splits * 4) * 4
-
-    def element(split: Expr, *index: Expr) -> Expr:
-        at = split * size + index[axis]
-        value = x[(*index[:axis], at, *index[axis + 1 :])]
-        return ir.guard(at < x.shape[axis], value, cc.Reduction(kind, ()).identity(x.dtype))
-
-    shape = (splits, *x.shape[:axis], size, *x.shape[axis + 1 :])
-    return cc.Compute(shape, element), tuple(axis + 1 for axis in axes)
-
-
-def _reduce_space(w: cc.Workload) -> Iterator[cc.Config]:
-    """A few long rows cannot fill the machine, so then each is split between blocks."""
-    x, axes, machine = w.inputs[0], _axes(w), w.target.machine
-    rows, longest = w.definition.size, max(x.shape[axis] for axis in axes)
-    splits = min(x.size // rows // 4096, longest // 4, ceil_div(8 * machine.cores, rows))
-    if splits >= 4 and not fills(machine, rows * 256):
-        for layout in _layouts(*_pieces(x, axes, w.attrs["kind"], splits), machine):
-            yield {**layout, "splits": splits}
-    yield from _space(w)
-
-
-@cc.schedule("reduce.gpu", _reduce_space)
-def reduce(k: ir.Builder, w: cc.Workload, splits: int = 1, **layout: int) -> None:
-    x, axes, kind = w.inputs[0], _axes(w), w.attrs["kind"]
-    if splits == 1:
-        _reduce(k, x, axes, kind, partial(w.store, k), layout)
-        return
-    parts = k.workspace((splits, *w.shape), w.dtype)
-    _reduce(k, *_pieces(x, axes, kind, splits), kind, partial(k.store, parts), layout)
-
-    def store(index: Sequence[Expr], value: Expr, mask: Expr) -> None:
-        w.store(k, index[1:], value, mask)
-
-    _reduce(k, parts, (0,), kind, store, _layouts(parts, (0,), w.target.machine)[0])
-
-
-@cc.schedule("softmax.gpu", _space)
-def softmax(k: ir.Builder, w: cc.Workload, **layout: int) -> None:
-    for row in Row.launch(k, w.inputs[0], _axes(w), **layout):
-        finish = (_log_softmax if w.attrs["log"] else _softmax)(row, row.reduce("max"))
-        for index, x, valid in row.elements():
-            w.store(k, index, finish(x), valid)
-
-
-def _softmax(row: Row, peak: Expr) -> Callable[[Expr], Expr]:
-    scale = row.k.let(1 / row.reduce("sum", lambda x: ir.unary("exp", x - peak)))
-    return lambda x: ir.unary("exp", x - peak) * scale
-
-
-def _log_softmax(row: Row, peak: Expr) -> Callable[[Expr], Expr]:
-    """The peak's own 1 is kept out of the sum, where it would swamp small probabilities."""
-    peaks = row.reduce("sum", lambda x: (x - peak).eq(0).cast(x.dtype))
-    rest = row.reduce("sum", lambda x: ir.where((x - peak).eq(0), 0, ir.unary("exp", x - peak)))
-    logarithm = row.k.let(ir.unary("log1p", rest + (peaks - 1)))
-    return lambda x: x - peak - logarithm
-
-
-@cc.schedule("normalize.gpu", _space)
-def normalize(k: ir.Builder, w: cc.Workload, **layout: int) -> None:
-    for row in Row.launch(k, w.inputs[0], _axes(w), **layout):
-        mean = k.let(row.reduce("sum") * (1 / row.length)) if w.attrs["center"] else 0
-        squares = row.reduce("sum", partial(_squared_distance, mean))
-        scale = k.let(1 / ir.unary("sqrt", squares * (1 / row.length) + w.attrs["epsilon"]))
-        for index, x, valid in row.elements():
-            w.store(k, index, (x - mean) * scale, valid)
-
-
-def _squared_distance(mean: ir.Operand, x: Expr) -> Expr:
-    return (x - mean) * (x - mean)
+def space(w: cc.Workload) -> list[cc.Config]:
+    return layouts(w.inputs[0], axes_of(w), w.target.machine)

@@ -14,6 +14,9 @@ from .launches import block_sizes, spread, widest
 from .tiles import ceil_div
 
 _MOST_TAPS = 64
+_MOST_TERMS = 3200
+"""Of all a thread's sums together, which are unrolled."""
+_PATCHES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (1, 7), (4, 4), (2, 7))
 
 
 def refusal(w: cc.Workload) -> str | None:
@@ -33,18 +36,24 @@ def _space(w: cc.Workload) -> Iterator[cc.Config]:
     shapes = [
         (lanes, height, width)
         for lanes in (1, 2, 4, 8)
-        for height, width in ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4))
+        for height, width in _PATCHES
         if lanes <= widest(w.shape[-1], dtype)
         and width <= w.shape[-2]
         and (height == 1 or has_rows)
-        and (height * width == 1 or height * width * terms <= 2 * _MOST_TAPS)
+        and lanes * height * width <= 64
+        and (height * width == 1 or height * width * terms * lanes <= _MOST_TERMS)
     ]
     most = 16 if max(w.attrs["window"].strides, default=1) == 1 else 4
     words = min(max(w.definition.size * dtype.size / 4 / (768 * machine.cores), 2), most)
 
     def distance(shape: tuple[int, int, int]) -> float:
         width = shape[0] * dtype.size / 4
-        return abs(math.log2(width * shape[1] * shape[2] / words)) + abs(math.log2(width / 1.4)) / 2
+        large = shape[1] * shape[2] > 1 and (
+            shape[1] * shape[2] * terms > 128 or shape[1] > 2 or shape[2] > 4
+        )
+        return (
+            10 * large + abs(math.log2(width * shape[1] * shape[2] / words)) + abs(math.log2(width / 1.4)) / 2
+        )
 
     for threads, (lanes, height, width) in product(block_sizes(machine), sorted(shapes, key=distance)):
         yield {"lanes": lanes, "height": height, "width": width, "threads": threads}
@@ -57,17 +66,19 @@ def _build(k: ir.Builder, w: cc.Workload, lanes: int, height: int, width: int, t
     patch = (*(1,) * len(w.shape), height, width, lanes)[-len(w.shape) :]
     for origin in spread(k, [ceil_div(n, size) for n, size in zip(w.shape, patch, strict=True)], threads):
         channel = origin[-1] * lanes + ir.lane(lanes)
-        results = []
-        for offsets in product(*map(range, patch[:-1])):
-            pixel = [at * size + n for at, size, n in zip(origin, patch, offsets, strict=False)]
-            wanted = ir.inside(pixel, w.shape[:-1])
-            total = reduction.identity(definition.dtype)
-            for tap in product(*map(range, reduction.extents)):
-                total = reduction.combine(total, definition.term(ir.as_index((*pixel, channel, *tap))))
-            # A pixel past the edge reads only what the window's own test of the padding lets it.
-            results.append(((*pixel, channel), k.let(total), wanted))
-        for index, total, wanted in results:
-            w.store(k, index, total, wanted)
+        corner = [at * size for at, size in zip(origin[:-1], patch, strict=False)]
+        pixels = list(
+            product(
+                *(ir.as_index([at + n for n in range(size)]) for at, size in zip(corner, patch, strict=False))
+            )
+        )
+        totals = [reduction.identity(definition.dtype)] * len(pixels)
+        # A pixel past the edge reads only what the window's own test of the padding lets it.
+        for tap in product(*map(range, reduction.extents)):
+            terms = [definition.term(ir.as_index((*pixel, channel, *tap))) for pixel in pixels]
+            totals = [k.let(reduction.combine(*pair)) for pair in zip(totals, terms, strict=True)]
+        for pixel, total in zip(pixels, totals, strict=True):
+            w.store(k, (*pixel, channel), total, ir.inside(pixel, w.shape[:-1]))
 
 
 depthwise = cc.Schedule("conv.gpu.depthwise", _build, _space)

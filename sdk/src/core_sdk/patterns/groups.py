@@ -1,9 +1,11 @@
 """Instance and group normalisation between convolutions, in a form that can stay channels-last.
 
-A group's elements lie side by side only when channels come first. Sums for each channel suit any
-layout, so the statistics are made from those, and then applied as a scale and a shift.
+A group's elements lie side by side only when channels come first. A GPU's threads can reduce over
+them wherever they lie. A CPU's vectors run along the channels, so there the statistics are made from
+sums for each channel, and then applied as a scale and a shift.
 """
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,18 +13,33 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import Value, ops
 
-_REACH = 8
-"""How many ops may lie between the convolution and the normalisation."""
+
+def _source(x: Value, known: dict[Value, Value]) -> Value:
+    """Where `x` gets its layout: through the largest operand of each op that keeps one."""
+    path = []
+    while x not in known:
+        images = [y for y in x.inputs if y.rank == x.rank and not y.is_constant]
+        keeps_layout = x.op.role is cc.Role.ELEMENTWISE or x.op in (ops.concat, ops.strided_slice)
+        if images and keeps_layout:
+            path.append(x)
+            x = max(images, key=lambda y: y.size)
+        else:
+            known[x] = x
+    known |= dict.fromkeys(path, known[x])
+    return known[x]
 
 
-def _is_channels_last(x: Value, steps: int = _REACH) -> bool:
+def _is_channels_last(x: Value, sources: dict[Value, Value]) -> bool:
     """Whether the layout pass will hold `x`, whose second axis is its channels, with those last."""
-    if x.op is ops.transpose:
-        return bool(x.attrs["axes"] == (0, x.rank - 1, *range(1, x.rank - 1)))
-    if not steps or not (x.op.role is cc.Role.ELEMENTWISE or x.op in (ops.concat, ops.strided_slice)):
+    x = _source(x, sources)
+    if x.op is not ops.transpose or x.attrs["axes"] != _channels_first(x.rank):
         return False
-    images = [y for y in x.inputs if y.rank == x.rank and not y.is_constant]
-    return bool(images) and _is_channels_last(max(images, key=lambda y: y.size), steps - 1)
+    # With three axes, this may as well be the transpose that turns an image into a row of tokens.
+    return x.rank > 3 or _source(x.inputs[0], sources).op in (ops.conv, ops.pool)
+
+
+def _channels_first(rank: int) -> cc.Shape:
+    return (0, rank - 1, *range(1, rank - 1))
 
 
 def _by_channel(by_group: Value, image: Value) -> Value:
@@ -40,8 +57,26 @@ def _group_means(image: Value, groups: int) -> Value:
     return totals * (totals.size / image.size)
 
 
-def normalize_by_channel(graph: cc.Graph, _target: cc.Target, _precision: cc.Precision | None) -> cc.Graph:
+def _from_channel_sums(image: Value, groups: int, epsilon: float) -> Value:
+    mean = _by_channel(_group_means(image, groups), image)
+    centred = image - mean
+    scale = _by_channel(1 / ops.sqrt(_group_means(centred * centred, groups) + epsilon), image)
+    return image * scale - mean * scale
+
+
+def _in_place(image: Value, groups: int, epsilon: float) -> Value:
+    batch, channels, *pixels = image.shape
+    last = ops.transpose(image, axes=(0, *range(2, image.rank), 1))
+    grouped = ops.reshape(last, shape=(batch, math.prod(pixels), groups, channels // groups))
+    result = ops.reshape(ops.normalize(grouped, axes=(1, 3), epsilon=epsilon), shape=last.shape)
+    return ops.transpose(result, axes=_channels_first(image.rank))
+
+
+def normalize_by_channel(graph: cc.Graph, target: cc.Target, _precision: cc.Precision | None) -> cc.Graph:
+    on_a_gpu = "gpu" in target.keys and "cpu" not in target.machine.features
+    normalized = _in_place if on_a_gpu else _from_channel_sums
     regrouped: set[Value] = set()
+    sources: dict[Value, Value] = {}
 
     def grouped_as(image: Value, value: Value) -> Value:
         regrouped.add(view := ops.reshape(image, shape=value.shape))
@@ -54,12 +89,9 @@ def normalize_by_channel(graph: cc.Graph, _target: cc.Target, _precision: cc.Pre
         if min(x.rank, value.rank) < 3 or value.attrs["axes"] != tuple(range(2, value.rank)):
             return None
         batch, groups = value.shape[:2]
-        if x.shape[0] != batch or x.shape[1] % groups or not _is_channels_last(x):
+        if x.shape[0] != batch or x.shape[1] % groups or not _is_channels_last(x, sources):
             return None
-        mean = _by_channel(_group_means(x, groups), x)
-        centred = x - mean
-        scale = _by_channel(1 / ops.sqrt(_group_means(centred * centred, groups) + value.attrs["epsilon"]), x)
-        return grouped_as(x * scale - mean * scale, value)
+        return grouped_as(normalized(x, groups, value.attrs["epsilon"]), value)
 
     def ungroup(value: Value, _: Mapping[Value, int]) -> Value | None:
         """Exporters put a scale and a shift for each group before the reshape that restores the image."""

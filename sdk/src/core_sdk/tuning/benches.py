@@ -57,7 +57,7 @@ class LocalBench(Bench):
     def __init__(self, remote: str | None, timeout: float) -> None:
         self.remote, self.timeout = remote, timeout
         self._workers = [Worker() for _ in range(min(os.cpu_count() or 1, 16))]
-        self.width = max(4, len(self._workers))
+        self.width = max(4, 3 * len(self._workers) - 2)
 
     def run(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Outcome]]:
         idle: SimpleQueue[Worker] = SimpleQueue()

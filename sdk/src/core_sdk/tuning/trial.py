@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import chain, cycle, islice
 from typing import Any
 
 import numpy as np
 
 import core_compiler as cc
-from core_compiler import ir, records
+from core_compiler import records
 
 from ..conformance.case import tolerance, wrong_elements
 from ..probe import Probe
@@ -84,26 +84,16 @@ class Outcome:
     copies: int = 1
 
 
-class _Repeated(cc.Codegen):
-    """Runs the plan again and again with other copies of its weights, which are as cold as a model's."""
+def _repeated(plan: cc.Plan, copies: int) -> cc.Plan:
+    """The plan again and again with other copies of its weights, which are then as cold as a model's."""
 
-    def __init__(self, inner: cc.Codegen, copies: int) -> None:
-        self.inner, self.copies = inner, copies
+    def moved(ref: cc.Ref, copy: int) -> cc.Ref:
+        return ref._replace(at=ref.at + copy * len(plan.constants)) if ref.space == "constant" else ref
 
-    def source(self, kernel: ir.Kernel, target: cc.Target) -> str:
-        return self.inner.source(kernel, target)
-
-    def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
-        def moved(ref: cc.Ref, copy: int) -> cc.Ref:
-            return ref._replace(at=ref.at + copy * len(plan.constants)) if ref.space == "constant" else ref
-
-        steps = (
-            replace(x, args=tuple(moved(ref, n) for ref in x.args))
-            for n in range(self.copies)
-            for x in plan.steps
-        )
-        self.plan = replace(plan, constants=plan.constants * self.copies, steps=tuple(steps))
-        return self.inner.build(kernels, self.plan, target)
+    steps = [
+        replace(x, args=tuple(moved(ref, n) for ref in x.args)) for n in range(copies) for x in plan.steps
+    ]
+    return replace(plan, constants=plan.constants * copies, steps=tuple(steps))
 
 
 def prepare(problem: Problem, choice: cc.Choice, remote: str | None) -> Outcome:
@@ -119,9 +109,11 @@ def prepare(problem: Problem, choice: cc.Choice, remote: str | None) -> Outcome:
         return Outcome("wrong", fault, code, key)
     weights = sum(probe.program.plan.constants)
     wanted = min(problem.model_bytes, _COLD_BYTES) // weights if weights > _COLD_BYTES >> 10 else 0
-    repeated = _Repeated(target.registry.codegen(target), 1 if device.emulated else min(max(wanted, 3), 64))
-    program = replace(lowering.build(repeated), plan=repeated.plan)
-    return Outcome("ok", "", code, key, program=program, copies=repeated.copies)
+    copies = 1 if device.emulated else min(max(wanted, 3), 64)
+    plan = _repeated(probe.ordinary_plan, copies)
+    # With the probe's very kernels, a code generator that has a cache need not compile again.
+    program = replace(probe.program, plan=plan, artifact=probe.codegen.build(probe.kernels, plan, target))
+    return Outcome("ok", "", code, key, program=program, copies=copies)
 
 
 def _fault(probe: Probe, device: cc.Device) -> str | None:
@@ -150,28 +142,52 @@ def measure(problem: Problem, outcome: Outcome, remote: str | None) -> Outcome:
     start = time.perf_counter()
     executable.time(inputs, 1)
     repeats = 1 if module.device.emulated else min(max(int(_SECONDS / (time.perf_counter() - start)), 3), 25)
-    try:
-        taken = sum(executable.profile(inputs, repeats))
-    except cc.TargetError:
-        taken = statistics.median(executable.time(inputs, repeats))
+    taken = executable.kernel_time(inputs, repeats)
     return replace(outcome, time=taken / outcome.copies, unit=executable.unit, program=None)
 
 
 def race(programs: Sequence[cc.Program], registry: cc.Registry, remote: str | None) -> list[float]:
-    """The median time of each whole program, taking turns."""
+    """The median time of each whole program."""
+    rounds = _in_turns(programs, registry, remote, lambda x, inputs, n: x.time(inputs, n)[-3:], repeats=4)
+    return [statistics.median(chain(*times)) for times in rounds]
+
+
+def profiles(
+    programs: Sequence[cc.Program], registry: cc.Registry, remote: str | None
+) -> list[list[float]] | None:
+    """The median time of each step of each program, if the device can tell."""
+    try:
+        rounds = _in_turns(programs, registry, remote, lambda x, inputs, n: x.profile(inputs, n), repeats=9)
+    except cc.TargetError:
+        return None
+    return [list(map(statistics.median, zip(*steps, strict=True))) for steps in rounds]
+
+
+def _in_turns(
+    programs: Sequence[cc.Program],
+    registry: cc.Registry,
+    remote: str | None,
+    timer: Callable[[cc.Executable, list[cc.Array], int], list[float]],
+    repeats: int,
+) -> list[list[list[float]]]:
+    """For each program, what `timer` gave in each round. They take turns, so that drift hits all alike."""
     modules = [_module(program, registry, remote) for program in programs]
+    executables = [module.executable for module in modules]
     inputs = modules[0].arguments(seeded_inputs(modules[0].inputs))
-    times: list[list[float]] = [[] for _ in modules]
+    rounds: list[list[list[float]]] = [[] for _ in modules]
     deadline = time.perf_counter() + 2
-    while not times[0] or (time.perf_counter() < deadline and len(times[0]) < 100):
-        for module, found in zip(modules, times, strict=True):
-            found += module.executable.time(inputs, 1 if module.device.emulated else 4)[-3:]
-    return [statistics.median(found) for found in times]
+    while not rounds[0] or (time.perf_counter() < deadline and len(rounds[0]) < 30):
+        for executable, found in zip(executables, rounds, strict=True):
+            found.append(timer(executable, inputs, 1 if modules[0].device.emulated else repeats))
+    return rounds
 
 
 def _module(program: cc.Program, registry: cc.Registry, remote: str | None) -> cc.Module:
-    """Weights that came from another process are laid out afresh, and repeated to fill the plan."""
-    constants = cc.allocate_constants(program.plan.constants)
-    for memory, data in zip(constants, cycle(program.constants)):
-        memory[...] = data
-    return cc.Module(replace(program, constants=constants), cc.Target.parse(program.target, registry), remote)
+    """Weights are repeated to fill the plan. A CPU reads them in place, so for it they are laid out."""
+    target = cc.Target.parse(program.target, registry)
+    constants = tuple(islice(cycle(program.constants), len(program.plan.constants)))
+    if target.machine.execution != "grid":
+        given, constants = constants, cc.allocate_constants(program.plan.constants)
+        for memory, data in zip(constants, given, strict=True):
+            memory[...] = data
+    return cc.Module(replace(program, constants=constants), target, remote)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,16 +14,16 @@ from pathlib import Path
 from typing import Literal
 
 import core_compiler as cc
-from core_compiler.records import Record, RecordChooser, append_records, device_key, is_current, read_records
+from core_compiler.records import Record, append_records, device_key, is_current, read_records
 
 from .benches import Bench, ClusterBench, LocalBench
-from .search import Guided, Search, Task, exhaustive, random_search
-from .trial import Problem, race
+from .finals import Finals
+from .guided import Guided
+from .search import Search, Task, exhaustive, random_search
+from .trial import Problem
 
 _HOPELESS = 8
 """If this many trials fail before any succeeds, the fault is not the candidates'."""
-_MARGIN = 0.985
-"""A winner must take less than this share of the untuned time."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,13 @@ class TaskProgress:
     untuned: float | None
     best: float | None
     schedule: str
+
+    @classmethod
+    def of(cls, task: Task) -> TaskProgress:
+        times, trials = task.times, sum(map(bool, task.tried.values()))
+        best = min(times, key=times.__getitem__, default=0)
+        counts = task.count, len(task.choices), trials
+        return cls(task.description, *counts, times.get(0), times.get(best), task.choices[best].name)
 
 
 @dataclass(frozen=True)
@@ -118,13 +124,8 @@ class _Tuner:
         bench: Bench,
         report: Callable[[Progress], None],
     ) -> None:
-        self.lowering, self.path, self.history, self.bench, self.report = (
-            lowering,
-            path,
-            history,
-            bench,
-            report,
-        )
+        self.lowering, self.path, self.history = lowering, path, history
+        self.bench, self.report = bench, report
         self.device = device_key(lowering.target)
         self.trials = self.failures = 0
         uses = Counter(id(selection) for _, selection in lowering.scheduled)
@@ -135,16 +136,16 @@ class _Tuner:
 
     def _resume(self, task: Task, workload: cc.Workload) -> None:
         """Takes up earlier trials, of those schedules that still make the same code."""
-        positions = {repr(choice): n for n, choice in enumerate(task.choices)}
         ours = [x for x in self.history if (x.workload, x.device) == (workload.key, self.device)]
+        positions = {repr(choice): n for n, choice in enumerate(task.choices)} if ours else {}
         current: dict[str, bool] = {}
         for record in reversed(ours):
             if record.code and record.schedule not in current:
                 current[record.schedule] = is_current(record, workload)
         for record in ours:
-            if repr(record.choice) in positions and current.get(record.schedule, True):
-                if record.status != "error":
-                    task.tried[positions[repr(record.choice)]] = record
+            position = positions.get(repr(record.choice))
+            if position is not None and record.status != "error" and current.get(record.schedule, True):
+                task.tried[position] = record
 
     def next_batch(self, search: Search, size: int, patience: float) -> list[tuple[Task, int]]:
         """First each task's untuned choice, heaviest first; then a share by time, less as gains dry up."""
@@ -154,19 +155,18 @@ class _Tuner:
             if not (times := task.times):
                 return 0 not in task.tried, task.count * self.workloads[task].flops
             waiting = sum(other is task for other, _ in batch)
-            return False, task.count * min(times.values()) / (
-                4 + len(task.tried) + 2 * task.stale + 4 * waiting
-            )
+            spent = 4 + len(task.tried) + 2 * task.stale + 4 * waiting
+            return False, task.count * min(times.values()) / spent
 
-        while len(batch) < size:
-            running = {task for task, position in batch if position == 0}
-            open_ = [t for t in self.workloads if t.untried and t.stale < patience and t not in running]
-            if not open_:
-                break
-            task = max(open_, key=urgency)
+        queue = {task: urgency(task) for task in self.workloads if task.is_open and task.stale < patience}
+        while queue and len(batch) < size:
+            task = max(queue, key=queue.__getitem__)
             position = search(task) if 0 in task.tried else 0
             task.tried[position] = None
             batch.append((task, position))
+            queue[task] = urgency(task)
+            if position == 0 or not task.is_open:  # The search needs to know the untuned time first.
+                del queue[task]
         return batch
 
     def run(self, batch: Sequence[tuple[Task, int]]) -> None:
@@ -175,10 +175,7 @@ class _Tuner:
             self.trials += 1
             self.failures += record.status != "ok"
             if self.failures >= _HOPELESS and not any(task.times for task in self.workloads):
-                raise cc.Error(
-                    f"the first {self.failures} trials all failed; "
-                    f"the last with {record.status}: {record.message}"
-                )
+                raise self._all_failed("the first")
             self.report(self.progress())
 
     def _trials(self, batch: Sequence[tuple[Task, int]]) -> Iterator[tuple[Task, int, Record]]:
@@ -205,6 +202,7 @@ class _Tuner:
                     unit=outcome.unit,
                     description=task.description,
                     sizes=task.sizes,
+                    rank=task.ranks[position],
                     message=outcome.message,
                 )
                 append_records(self.path, [record])
@@ -212,74 +210,23 @@ class _Tuner:
                 yield task, position, record
 
     def confirm(self) -> float | None:
-        """Measures the leaders again beside the untuned choices, and then the whole model both ways."""
+        """Records the winners of the finals, and gives their gain."""
         if not any(task.times for task in self.workloads):
             if self.failures:
-                last = self.history[-1]
-                raise cc.Error(
-                    f"all {self.failures} trials failed; the last with {last.status}: {last.message}"
-                )
+                raise self._all_failed("all")
             return None
-        contenders = []
-        for task in self.workloads:
-            times = task.times
-            leaders = sorted(
-                (n for n in times if n and times[n] < _MARGIN * times.get(0, math.inf)), key=times.__getitem__
-            )
-            contenders += [(task, n) for n in [0, *leaders[:2]] if leaders and n in times]
-        for start in range(0, len(contenders), self.bench.width):
-            for task, position, record in self._trials(contenders[start : start + self.bench.width]):
-                earlier = task.tried[position]
-                if record.time and earlier and earlier.time:  # the search's minimum was partly luck
-                    record = record.model_copy(
-                        update={"time": statistics.fmean([record.time, record.time, earlier.time])}
-                    )
-                task.tried[position] = record
-
-        winners = {}
-        for task in filter(lambda task: task.times, self.workloads):
-            times = task.times
-            finalists = [n for n in times if n == 0 or (task, n) in contenders] or list(times)
-            winners[task] = min(finalists, key=lambda n: times[n] / (_MARGIN if n else 1))
-        gain = 1.0
-        if any(winners.values()):
-            gain = self._race(self._final(winners))
-            if gain < 1:
-                winners, gain = ({task: 0 if 0 in task.times else n for task, n in winners.items()}, 1.0)
-        append_records(self.path, self._final(winners))
+        winners, gain = Finals(self.lowering, self.workloads, self.bench).run()
+        records = (task.tried[position] for task, position in winners.items())
+        append_records(self.path, [record.model_copy(update={"final": True}) for record in records if record])
         return gain
 
-    def _final(self, winners: Mapping[Task, int]) -> list[Record]:
-        records = (task.tried[position] for task, position in winners.items())
-        return [record.model_copy(update={"final": True}) for record in records if record]
-
-    def _race(self, records: Sequence[Record]) -> float:
-        graph, target = self.lowering.graph, self.lowering.target
-        programs = [self.lowering.build(), cc.Lowering(graph, target, RecordChooser(records, target)).build()]
-        untuned, tuned = self.bench.call(race, programs, target.registry)
-        return untuned / tuned
+    def _all_failed(self, which: str) -> cc.Error:
+        last = self.history[-1]
+        return cc.Error(f"{which} {self.failures} trials failed; the last with {last.status}: {last.message}")
 
     def progress(self, measured_gain: float | None = None) -> Progress:
-        tasks, before, after = [], 0.0, 0.0
-        for task in self.workloads:
-            times = task.times
-            best = min(times, key=times.__getitem__, default=0)
-            trials = sum(map(bool, task.tried.values()))
-            name = task.choices[best].name
-            tasks.append(
-                TaskProgress(
-                    task.description,
-                    task.count,
-                    len(task.choices),
-                    trials,
-                    times.get(0),
-                    times.get(best),
-                    name,
-                )
-            )
-            if 0 in times:
-                before, after = before + task.count * times[0], after + task.count * times[best]
-        unit = self.history[-1].unit if self.history else "s"
-        return Progress(
-            tasks, self.trials, self.failures, unit, before / after if after else 1.0, measured_gain
-        )
+        tasks = [TaskProgress.of(task) for task in self.workloads]
+        before = sum(x.count * x.untuned for x in tasks if x.untuned and x.best)
+        after = sum(x.count * x.best for x in tasks if x.untuned and x.best)
+        unit, gain = self.history[-1].unit if self.history else "s", before / after if after else 1.0
+        return Progress(tasks, self.trials, self.failures, unit, gain, measured_gain)

@@ -1,0 +1,78 @@
+"""The GPU benchmarks' networks, as PyTorch modules with random weights, and their ONNX exports."""
+
+import numpy as np
+import torch
+from models import WORDS, image, tokens
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, *args):
+        return self.network(*args)[0]
+
+
+def convolutional(name, **options):
+    """Batch norms are fitted to random data, so that activations keep their size, and folded."""
+    import torchvision
+    from torch.fx.experimental.optimization import fuse
+
+    network = torchvision.models.get_model(name, **options)
+    for norm in network.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.momentum = 1.0
+            torch.nn.init.uniform_(norm.weight, 0.5, 1.0)
+            torch.nn.init.uniform_(norm.bias, 0.5, 1.0)
+    network.train()(torch.randn(4, 3, 224, 224))
+    has_norms = any(isinstance(x, torch.nn.BatchNorm2d) for x in network.modules())
+    return fuse(network.eval(), inplace=True) if has_norms else network
+
+
+def transformer(architecture, *arguments, **config):
+    import transformers
+
+    kind = getattr(transformers, architecture)
+    return FirstOutput(kind(kind.config_class(**config), *arguments))
+
+
+MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
+FITTED = {  # The GPU heuristics were first fitted to these.
+    "resnet50": (lambda: convolutional("resnet50"), image()),
+    "mobilenetv2": (lambda: convolutional("mobilenet_v2"), image()),
+    "minilm": (lambda: transformer("BertModel", False, **MINILM), tokens()),
+    "vit": (lambda: transformer("ViTForImageClassification", num_labels=1000), image()),
+}
+OTHERS = {
+    "efficientnet": (lambda: convolutional("efficientnet_b0"), image()),
+    "convnext": (lambda: convolutional("convnext_tiny"), image()),
+    "resnext": (lambda: convolutional("resnext50_32x4d"), image()),
+    "regnet": (lambda: convolutional("regnet_x_800mf"), image()),
+    "googlenet": (lambda: convolutional("googlenet", aux_logits=False, init_weights=False), image()),
+    "shufflenet": (lambda: convolutional("shufflenet_v2_x1_0"), image()),
+    "swin": (lambda: transformer("SwinForImageClassification", num_labels=1000), image()),
+    "segformer": (lambda: transformer("SegformerForSemanticSegmentation", num_labels=19), image(160, 288)),
+    "bit": (lambda: transformer("BitForImageClassification", num_labels=1000), image(200, 152)),
+    "t5": (lambda: transformer("T5EncoderModel"), tokens(45, WORDS[:1])),
+}
+NETWORKS = FITTED | OTHERS
+
+
+def build(name):
+    torch.manual_seed(0)
+    network = NETWORKS[name][0]().eval()
+    for title, parameter in network.named_parameters():
+        if title.endswith("bias") and not parameter.any():
+            parameter.normal_(0, 0.02)
+    return network
+
+
+def inputs_for(name, batch):
+    return NETWORKS[name][1](batch, np.random.default_rng(0))
+
+
+def export(network, inputs, path):
+    arguments = tuple(map(torch.from_numpy, inputs.values()))
+    options = {"opset_version": 17, "dynamo": False}
+    torch.onnx.export(network, arguments, path, input_names=list(inputs), **options)

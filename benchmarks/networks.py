@@ -1,5 +1,7 @@
 """The GPU benchmarks' networks, as PyTorch modules with random weights, and their ONNX exports."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from models import WORDS, image, tokens
@@ -37,6 +39,21 @@ def transformer(architecture, *arguments, **config):
     return FirstOutput(kind(kind.config_class(**config), *arguments))
 
 
+def fsrcnn():
+    """The super-resolution network of Dong et al., for three times the size."""
+    nn, channels, sizes = torch.nn, (3, 56, 12, 12, 12, 12, 12, 56), (5, 1, 3, 3, 3, 3, 1)
+    layers = [
+        layer
+        for (a, b), size in zip(pairwise(channels), sizes, strict=True)
+        for layer in (nn.Conv2d(a, b, size, padding=size // 2), nn.PReLU(b))
+    ]
+    return nn.Sequential(*layers, nn.ConvTranspose2d(56, 3, 9, 3, 4, 2))
+
+
+def audio(batch, rng):
+    return {"x": rng.standard_normal((batch, 80_000), np.float32)}
+
+
 MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
 FITTED = {  # The GPU heuristics were first fitted to these.
     "resnet50": (lambda: convolutional("resnet50"), image()),
@@ -54,6 +71,8 @@ OTHERS = {
     "swin": (lambda: transformer("SwinForImageClassification", num_labels=1000), image()),
     "segformer": (lambda: transformer("SegformerForSemanticSegmentation", num_labels=19), image(160, 288)),
     "bit": (lambda: transformer("BitForImageClassification", num_labels=1000), image(200, 152)),
+    "fsrcnn": (fsrcnn, image(360, 640)),
+    "wav2vec": (lambda: transformer("Wav2Vec2Model"), audio),
     "t5": (lambda: transformer("T5EncoderModel"), tokens(45, WORDS[:1])),
 }
 NETWORKS = FITTED | OTHERS

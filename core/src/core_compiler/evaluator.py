@@ -137,24 +137,29 @@ class _Box:
     def _load(self, load: ir.Load) -> Array:
         flat = self.evaluator.read(load.buffer)
         mask = np.True_ if load.mask is None else self.value(load.mask)
-        terms, offset = ir.terms_of(load.index)
-        if mask.all() and terms.keys() <= self.counters.keys():
-            shape, strides = list(self.ones), [0] * len(self.ones)
-            for counter, factor in terms.items():
-                axis, span = self.counters[counter]
-                shape[axis], strides[axis] = len(span), factor
-                offset += span.start * factor
-            reach = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
-            _check(offset + sum(min(r, 0) for r in reach), offset + sum(max(r, 0) for r in reach), flat)
-            bits = flat[offset:].view(f"u{flat.itemsize}")
-            return as_strided(bits, shape, [s * flat.itemsize for s in strides], writeable=False).view(
-                flat.dtype
-            )
+        if (view := self._strided(flat, load.index)) is not None:
+            return view if mask.all() else np.where(mask, view, flat.dtype.type(0))
         if not mask.any():
             return np.zeros(self.ones, flat.dtype)
         positions = np.where(mask, self.value(load.index), 0)
         _check(positions.min(), positions.max(), flat)
         return np.where(mask, flat.take(positions), flat.dtype.type(0))
+
+    def _strided(self, flat: Array, index: Expr) -> Array | None:
+        """The elements at `index` as a view, if it is linear in the counters and stays in bounds."""
+        terms, offset = ir.terms_of(index)
+        if not terms.keys() <= self.counters.keys():
+            return None
+        shape, strides = list(self.ones), [0] * len(self.ones)
+        for counter, factor in terms.items():
+            axis, span = self.counters[counter]
+            shape[axis], strides[axis] = len(span), factor
+            offset += span.start * factor
+        reach = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+        if offset + sum(min(r, 0) for r in reach) < 0 or offset + sum(max(r, 0) for r in reach) >= flat.size:
+            return None
+        bits = flat[offset:].view(f"u{flat.itemsize}")
+        return as_strided(bits, shape, [s * flat.itemsize for s in strides], writeable=False).view(flat.dtype)
 
 
 def _check(first: int, last: int, flat: Array) -> None:

@@ -80,8 +80,8 @@ class Probe(cc.Codegen):
 
     def run(self, device: cc.Device, inputs: Mapping[str, Array]) -> None:
         # These halves make a NaN of any float type, and vary so that a copy of them shows too.
-        halves = np.random.default_rng(0).integers(0, 1 << 16, self.size // 2, np.uint16) | 0x7FF8
-        self.before = halves.view(np.uint8)
+        halves = np.random.default_rng(0).integers(0, 1 << 16, 65537, np.uint16) | 0x7FF8
+        self.before = np.resize(halves, self.size // 2).view(np.uint8)
         self.given = {value: inputs[name] for name, value in self.lowering.graph.inputs.items()}
         for value, array in self.given.items():
             if value in self.slots:
@@ -106,12 +106,13 @@ class Probe(cc.Codegen):
     def overruns(self) -> Iterator[tuple[cc.Group | cc.Value, str]]:
         """Each group beside whose buffers a guard has changed, and each input that was written."""
         for name, slot in self.slots.items():
-            first, stop = slot.start - _GUARD, slot.span.stop + _GUARD
-            changed = np.flatnonzero(self.after[first:stop] != self.before[first:stop]) - _GUARD
+            guards = np.r_[-_GUARD:0, slot.nbytes : slot.nbytes + _GUARD]
+            stray = guards[self.after[slot.start + guards] != self.before[slot.start + guards]]
             if slot.writer is None:
-                if changed.size and isinstance(name, cc.Value):
+                changed = stray.size or not np.array_equal(self.after[slot.span], self.before[slot.span])
+                if changed and isinstance(name, cc.Value):
                     yield name, "an input, or the memory beside it, was overwritten"
-            elif (stray := changed[(changed < 0) | (changed >= slot.nbytes)]).size:
+            elif stray.size:
                 what = "result" if isinstance(name, cc.Value) else "workspace"
                 reach = f"bytes {stray[0]} to {stray[-1]}"
                 yield (slot.writer, f"overrun: it wrote {reach} of its {what}, which has {slot.nbytes}")

@@ -108,7 +108,7 @@ def wrong_elements(found: Array, expected: Array, dtype: DType, allowed: float) 
     with np.errstate(all="ignore"):
         right = expected.astype(dtype.numpy).astype(np.float64)
         sizes = np.abs(right[np.isfinite(right) & (right != 0)])
-        typical = float(np.median(sizes)) if sizes.size else 0.0
+        typical = float(np.median(sizes[:: sizes.size // 50_000 | 1])) if sizes.size else 0.0
         return ~np.isclose(found.astype(np.float64), right, allowed, allowed * typical, True)
 
 

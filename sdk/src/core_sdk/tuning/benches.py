@@ -45,10 +45,13 @@ def _prepared(worker: Worker, job: Job, remote: str | None, timeout: float) -> O
 
 
 def _measured(worker: Worker, job: Job, outcome: Outcome, remote: str | None, timeout: float) -> Outcome:
+    if not outcome.program:
+        return outcome
     try:
-        return worker.call(timeout, measure, job[0], outcome, remote) if outcome.program else outcome
+        time, unit = worker.call(timeout, measure, outcome.program, job[0].registry, remote)
     except WorkerError as error:
         return replace(outcome, status=error.status, message=str(error), program=None)
+    return replace(outcome, time=time / outcome.copies, unit=unit, program=None)
 
 
 class LocalBench(Bench):

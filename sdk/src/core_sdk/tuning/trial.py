@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from ..samples import seeded_inputs
 
 _COLD_BYTES = 64 << 20
 """Weights beyond this many bytes fall out of any last-level cache."""
+_PERIOD = 262_147
 _SECONDS = 0.03
 """How long to go on repeating one measurement."""
 
@@ -36,6 +38,8 @@ class Problem:
     registry: cc.Registry
     model_bytes: int
     """The size of the whole model's weights."""
+    expected: cc.Array | None = None
+    """The definition's result for the seeded inputs, once a trial has worked it out."""
 
     @classmethod
     def of(cls, group: cc.Group, target: cc.Target, model_bytes: int) -> Problem:
@@ -82,6 +86,8 @@ class Outcome:
     program: cc.Program | None = None
     """Once it is checked and until it is timed: the candidate, run `copies` times over."""
     copies: int = 1
+    expected: cc.Array | None = None
+    """The definition's result, if the problem came without it."""
 
 
 def _repeated(plan: cc.Plan, copies: int) -> cc.Plan:
@@ -105,25 +111,36 @@ def prepare(problem: Problem, choice: cc.Choice, remote: str | None) -> Outcome:
     if (selection.candidate.name, selection.config) != choice:
         return Outcome(None, "it is illegal on this machine")
     device, key = target.registry.device(target, remote), records.device_key(target)
-    if fault := _fault(probe, device):
-        return Outcome("wrong", fault, code, key)
+    graph = lowering.graph
+    inputs = _inputs(probe.ordinary_plan.inputs)
+    if (expected := problem.expected) is None:
+        with np.errstate(over="ignore"):
+            expected = graph.evaluate(inputs, wide=True)[0].astype(graph.outputs["y"].dtype.numpy)
+    news = expected if problem.expected is None else None
+    probe.run(device, inputs)
+    if fault := _fault(probe, expected):
+        return Outcome("wrong", fault, code, key, expected=news)
     weights = sum(probe.program.plan.constants)
     wanted = min(problem.model_bytes, _COLD_BYTES) // weights if weights > _COLD_BYTES >> 10 else 0
     copies = 1 if device.emulated else min(max(wanted, 3), 64)
     plan = _repeated(probe.ordinary_plan, copies)
     # With the probe's very kernels, a code generator that has a cache need not compile again.
     program = replace(probe.program, plan=plan, artifact=probe.codegen.build(probe.kernels, plan, target))
-    return Outcome("ok", "", code, key, program=program, copies=copies)
+    return Outcome("ok", "", code, key, program=program, copies=copies, expected=news)
 
 
-def _fault(probe: Probe, device: cc.Device) -> str | None:
-    graph = probe.lowering.graph
-    inputs = seeded_inputs([cc.TensorSpec(name, x.shape, x.dtype) for name, x in graph.inputs.items()])
-    probe.run(device, inputs)
+def _inputs(specs: Sequence[cc.TensorSpec]) -> dict[str, cc.Array]:
+    """Seeded data. Drawing it is slow, so a large input repeats, with a period that no shape has."""
+    short = seeded_inputs([replace(spec, shape=(min(math.prod(spec.shape), _PERIOD),)) for spec in specs])
+    return {spec.name: np.resize(short[spec.name], spec.shape) for spec in specs}
+
+
+def _fault(probe: Probe, expected: cc.Array) -> str | None:
     for _, overrun in probe.overruns():
         return overrun
+    graph = probe.lowering.graph
     result = graph.outputs["y"]
-    found, (expected,) = probe.array(result), graph.evaluate(inputs, wide=True)
+    found = probe.array(result)
     allowed = tolerance({value.dtype for value in graph.values()})
     if result.dtype.is_float:
         wrong = wrong_elements(found, expected, result.dtype, 10 * allowed)
@@ -134,16 +151,14 @@ def _fault(probe: Probe, device: cc.Device) -> str | None:
     return f"{wrong.sum()} of {wrong.size} elements differ from the definition" if wrong.any() else None
 
 
-def measure(problem: Problem, outcome: Outcome, remote: str | None) -> Outcome:
-    """Times a candidate that `prepare` has passed."""
-    assert outcome.program
-    module = _module(outcome.program, problem.registry, remote)
-    executable, inputs = module.executable, module.arguments(seeded_inputs(module.inputs))
+def measure(program: cc.Program, registry: cc.Registry, remote: str | None) -> tuple[float, str]:
+    """The time of a program that `prepare` has made, and its unit."""
+    module = _module(program, registry, remote)
+    executable, inputs = module.executable, module.arguments(_inputs(module.inputs))
     start = time.perf_counter()
     executable.time(inputs, 1)
     repeats = 1 if module.device.emulated else min(max(int(_SECONDS / (time.perf_counter() - start)), 3), 25)
-    taken = executable.kernel_time(inputs, repeats)
-    return replace(outcome, time=taken / outcome.copies, unit=executable.unit, program=None)
+    return executable.kernel_time(inputs, repeats), executable.unit
 
 
 def race(programs: Sequence[cc.Program], registry: cc.Registry, remote: str | None) -> list[float]:

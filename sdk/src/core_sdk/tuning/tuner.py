@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -130,7 +130,8 @@ class _Tuner:
         self.trials = self.failures = 0
         uses = Counter(id(selection) for _, selection in lowering.scheduled)
         self.workloads = {Task.of(x, uses[id(x)]): x.workload for x in lowering.selections}
-        self.model_bytes = sum(value.nbytes for value in lowering.graph.values() if value.is_constant)
+        weights = sum(value.nbytes for value in lowering.graph.values() if value.is_constant)
+        self.problems = {task: Problem.of(w.group, w.target, weights) for task, w in self.workloads.items()}
         for task, workload in self.workloads.items():
             self._resume(task, workload)
 
@@ -180,12 +181,10 @@ class _Tuner:
 
     def _trials(self, batch: Sequence[tuple[Task, int]]) -> Iterator[tuple[Task, int, Record]]:
         """Runs candidates, and writes each legal one's record as soon as it is known."""
-        target = self.lowering.target
-        problems = {
-            task: Problem.of(self.workloads[task].group, target, self.model_bytes) for task, _ in batch
-        }
-        for number, outcome in self.bench.run([(problems[task], task.choices[n]) for task, n in batch]):
+        for number, outcome in self.bench.run([(self.problems[task], task.choices[n]) for task, n in batch]):
             task, position = batch[number]
+            if outcome.expected is not None:
+                self.problems[task] = replace(self.problems[task], expected=outcome.expected)
             if outcome.device not in ("", self.device):
                 raise cc.DeviceError(
                     f"a worker's device is {outcome.device}, not {self.device}; name it in the target"

@@ -116,10 +116,16 @@ def test_random_formulas_are_exact(count):
 
 @pytest.mark.parametrize("count", COUNTS)
 def test_random_layers_are_exact_and_stay_inside_their_buffers(count):
-    cases = [Case(f"layer.{n}", random_layer) for n in {*range(count), *NARROW_POOLS}]
+    cases = [Case(f"layer.{n}", random_layer) for n in range(count)]
     outcome = conformance.check("hexagon", only=["layer.*"], extra=cases)
     wanted = {"conv.hexagon", "conv.hexagon.depthwise", "matmul.hexagon", "pad.hexagon.pixels"}
     assert wanted <= set(outcome.schedules)
+
+
+def test_short_vectors_are_exact_on_the_scalar_core(monkeypatch):
+    monkeypatch.setattr("core_sdk.cpu.vectors.lanes_to_reduce", lambda machine, dtype: 4)
+    cases = [Case(f"layer.{n}", random_layer) for n in NARROW_POOLS]
+    conformance.check("hexagon", only=["layer.*"], extra=cases)
 
 
 @pytest.mark.parametrize(("start", "alignment"), [(128, 128), (64, 64), (4, 4), (1, 1)])

@@ -14,6 +14,7 @@ from core_sdk.export import Library
 
 from .emitter import HvxEmitter, ScalarEmitter
 from .limits import is_wide, obstacle
+from .scalarise import scalarise
 from .target import VECTOR_BYTES, HexagonOptions
 
 
@@ -33,7 +34,7 @@ class HexagonCodegen(ExportingCodegen):
 
     def emitter(self, kernel: ir.Kernel, toolchain: Toolchain) -> Emitter:
         if "hvx" not in toolchain.features or not is_wide(kernel):
-            return ScalarEmitter(kernel, toolchain)
+            return ScalarEmitter(scalarise(kernel), toolchain)
         if reason := obstacle(kernel, toolchain.features):
             raise cc.KernelRejectedError(kernel.name, reason)
         return HvxEmitter(kernel, toolchain)

@@ -8,6 +8,7 @@ from core_compiler import DType, ir
 from core_compiler.ir import Expr
 
 from .fixedpoint import BYTES, high_factors
+from .scalarise import regroups
 from .target import VECTOR_BYTES
 
 _MOVES = {"bitcast", "select"}
@@ -23,11 +24,19 @@ def is_wide(kernel: ir.Kernel) -> bool:
 def obstacle(kernel: ir.Kernel, features: frozenset[str]) -> str | None:
     """Why HVX cannot run a kernel. A store is seldom why, since it can go lane by lane."""
     for stmt in ir.statements(kernel.body):
-        stuck = any(isinstance(x, ir.Shuffle | ir.Call) for x in ir.walk(*stmt.exprs))
-        if stuck or not isinstance(stmt, ir.Store):
-            if reason := next(obstacles_in(stmt, features), None):
-                return reason
+        if not _can_go_lane_by_lane(stmt) and (reason := next(obstacles_in(stmt, features), None)):
+            return reason
     return None
+
+
+def _can_go_lane_by_lane(stmt: ir.Stmt) -> bool:
+    """Whether it is a store in which no lane depends on another."""
+    if not isinstance(stmt, ir.Store):
+        return False
+    parts = list(ir.walk(*stmt.exprs))
+    rereads = (x.index for x in parts if isinstance(x, ir.Load) and x.buffer is stmt.buffer)
+    mixes = any(isinstance(x, ir.Shuffle | ir.Call) or regroups(x) for x in parts)
+    return not mixes and all(index is stmt.index for index in rereads)
 
 
 def obstacles_in(stmt: ir.Stmt, features: frozenset[str]) -> Iterator[str]:
@@ -46,7 +55,7 @@ def obstacles_in(stmt: ir.Stmt, features: frozenset[str]) -> Iterator[str]:
             seen.add(x)
             factors = high_factors(x)
             values += factors or ([] if isinstance(x, ir.Load) else x.args)
-            if x.lanes > 1 and not factors and (lacking := _lacking(x, features)):
+            if (x.lanes > 1 or regroups(x)) and not factors and (lacking := _lacking(x, features)):
                 yield f"HVX has no {lacking}"
 
 
@@ -63,7 +72,7 @@ def _lacking(x: Expr, features: frozenset[str]) -> str | None:
                 return "floating point, unless given -mattr=+hvx-qfloat"
             return None if op in _ARITHMETIC | _LOGIC else f"{op} of floats"
         case ir.Apply(op="cast" | "bitcast", args=[arg]):
-            return f"{x.dtype} from {arg.dtype}" if DType.BOOL in types or arg.lanes == 1 else None
+            return f"{x.dtype} from {arg.dtype}" if DType.BOOL in types or 1 in (arg.lanes, x.lanes) else None
         case ir.Apply(op=op, dtype=DType.BOOL) if x.args[0].dtype is DType.BOOL:
             if op not in ("and", "or", "xor") or min(arg.lanes for arg in x.args) == 1:
                 return f"such {op} of bools"

@@ -90,7 +90,8 @@ class Installation:
         flags += [f"-idirafter{self.headers / 'include'}", f"-I{self.headers}"]
         stamp = (self.libraries / _SHARED).stat().st_mtime_ns
         digest = hashlib.sha256(repr((self, stamp, flags, source)).encode()).hexdigest()
-        kept = (folder := cc.cache_folder("acl")) and folder / f"{digest}.o"
+        folder = cc.cache_folder("acl")
+        kept = folder / f"{digest}.o" if folder else None
         if kept and kept.is_file():
             return kept.read_bytes()
         compiler = Compiler.for_sysroot(_TRIPLE, self.sysroot)

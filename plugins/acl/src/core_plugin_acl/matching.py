@@ -82,10 +82,8 @@ class _Chain:
 
 def match(value: Value, sole_reader: Mapping[Value, Value]) -> Match:
     """The layer that begins at `value`. Raises `RefusedError` if there is none."""
-    _require(
-        value.op in (ops.conv, ops.matmul, ops.pool, ops.reduce),
-        "only convolution, fully connected and pooling layers go to the library",
-    )
+    if value.op not in (ops.conv, ops.matmul, ops.pool, ops.reduce):
+        raise RefusedError("only convolution, fully connected and pooling layers go to the library")
     x, chain = value.inputs[0], _Chain(value, sole_reader)
     _require(x.dtype in layers.TYPES, f"layers go to the library in fp32 or 8 bits, not {x.dtype}")
     _require(0 < max(x.nbytes, value.nbytes) < 1 << 31 and x.size, "a tensor is empty or over 2 GB")
@@ -97,23 +95,21 @@ def match(value: Value, sole_reader: Mapping[Value, Value]) -> Match:
         _require(weights.dtype is x.dtype, f"the weights are {weights.dtype}")
         _require(not value.attrs.get("fill"), "the padding is not zero")
         bias = ops.broadcast(chain.per_channel(ops.add) or cc.constant([0.0]), shape=[layer.filters])
-        constants = weights, bias, cc.constant([1.0])
+        constants: tuple[Value, ...] = weights, bias, cc.constant([1.0])
         if layer.filters % 4 == 0:  # past the last whole vector, the library's activations lose NaN
             layer = replace(layer, bounds=chain.bounds())
     else:
         layer, constants = _quantised(value, chain, layer, weights)
-    op = {Kind.CONV: layers.CONV, Kind.DEPTHWISE: layers.DEPTHWISE}.get(layer.kind, layers.DENSE)
-    return Match(layers.DENSE if value.op is ops.matmul else op, layer, constants, tuple(chain.members))
+    conv = layers.DEPTHWISE if layer.kind is Kind.DEPTHWISE else layers.CONV
+    return Match(conv if value.op is ops.conv else layers.DENSE, layer, constants, tuple(chain.members))
 
 
 def _planar(x: Value, window: ops.Window) -> tuple[cc.Shape, ops.Window]:
     """An image and its window, in two dimensions."""
     _require(x.rank in (3, 4), "its window has neither one dimension nor two")
     _require(min(map(min, window.pads)) >= 0, "the padding is negative")
-    _require(
-        all(max(pads) < span for pads, span in zip(window.pads, window.spans, strict=True)),
-        "a window lies wholly in the padding",
-    )
+    for pads, span in zip(window.pads, window.spans, strict=True):
+        _require(max(pads) < span, "a window lies wholly in the padding")
     if x.rank == 4:
         return x.shape, window
     flat = (1, *window.size), (1, *window.strides), ((0, 0), *window.pads), (1, *window.dilations)
@@ -160,9 +156,7 @@ def _pool(value: Value, chain: _Chain) -> Layer:
     raise RefusedError("its sums do not become an average in fp32")
 
 
-def _quantised(
-    value: Value, chain: _Chain, layer: Layer, weights: Value
-) -> tuple[Layer, tuple[Value, Value, Value]]:
+def _quantised(value: Value, chain: _Chain, layer: Layer, weights: Value) -> tuple[Layer, tuple[Value, ...]]:
     """cast(clamp(rint(float(relu(sum - offset + bias)) * scale) + zero)), some of it optional."""
     dtype, fill = value.inputs[0].dtype, int(value.attrs.get("fill", 0))
     _require(weights.dtype in layers.TYPES[1:], f"the weights are {weights.dtype}")
@@ -189,25 +183,18 @@ def _quantised(
     others = (0, 1, 2) if layer.kind is Kind.DEPTHWISE else (1, 2, 3)
     bias = bias + fill * centred.sum(others, dtype=np.int64)
     _require(np.abs(bias).max() < 1 << 30, "its bias is too large")
-    kind: Kind
     if len(factors) > 1:
         _require(-128 <= centred.min() <= centred.max() < 128, "its weights are not symmetric")
-        kind, stored, w_zero = Kind.CONV if layer.kind is Kind.DENSE else layer.kind, DType.INT8, 0
+        kind = Kind.CONV if layer.kind is Kind.DENSE else layer.kind
+        layer, w_zero = replace(layer, kind=kind, weights=DType.INT8), 0
     else:  # the weights take the input's sign
-        kind, stored = layer.kind, dtype
+        layer = replace(layer, weights=dtype)
         w_zero += int(least - weights.dtype.limits[0])
-    layer = replace(
-        layer,
-        kind=kind,
-        dtype=dtype,
-        weights=stored,
-        zeros=(fill, w_zero, int(zero)),
-        scales=len(factors),
-        bounds=(low - zero, high - zero),
-    )
+    zeros, bounds = (fill, w_zero, int(zero)), (low - zero, high - zero)
+    layer = replace(layer, dtype=dtype, zeros=zeros, scales=len(factors), bounds=bounds)
     # Under the least factor, every sum rounds to within a step of zero, and a shift would overflow.
-    arrays = (centred + w_zero).astype(stored.numpy), bias.astype(np.int32), factors.clip(2.0**-31)
-    return layer, (cc.constant(arrays[0]), cc.constant(arrays[1]), cc.constant(arrays[2]))
+    arrays = (centred + w_zero).astype(layer.weights.numpy), bias.astype(np.int32), factors.clip(2.0**-31)
+    return layer, tuple(map(cc.constant, arrays))
 
 
 def _weights_zero(value: Value, chain: _Chain) -> int:

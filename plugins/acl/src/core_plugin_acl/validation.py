@@ -12,7 +12,7 @@ from core_compiler import ir
 from .installation import Installation
 from .layers import Kind, Layer
 
-_ANSWER = 512
+_ANSWER_BYTES = 512
 
 
 def _unknowable(*_: cc.Array) -> cc.Array:
@@ -24,7 +24,7 @@ _VALIDATE = ir.Intrinsic(
     "acl",
     ("int32*", "uint8*"),
     None,
-    {"llvm": f"call void @core_acl_validate(ptr $0, ptr $1, i32 {_ANSWER})"},
+    {"llvm": f"call void @core_acl_validate(ptr $0, ptr $1, i32 {_ANSWER_BYTES})"},
     _unknowable,
     {"llvm": "declare void @core_acl_validate(ptr, ptr, i32)"},
 )
@@ -34,7 +34,7 @@ def _define(words: ir.Buffer) -> cc.Procedure:
     def build(k: ir.Builder, out: ir.Buffer) -> None:
         k.call(_VALIDATE, words.address(), out.address())
 
-    return cc.Procedure((_ANSWER,), "uint8", build, _unknowable)
+    return cc.Procedure((_ANSWER_BYTES,), "uint8", build, _unknowable)
 
 
 _ASK = cc.Op("acl_validate", _define, cc.Role.OPAQUE)
@@ -54,22 +54,30 @@ def _answer(oracle: cc.Module, layer: Layer) -> str:
     return " ".join(re.sub(r"^(ERROR )?in .*?:\d+: (?=\S)", "", text).split())
 
 
+def _fault_of_old_versions(layer: Layer) -> str | None:
+    """What 20.08 gets wrong in a layer that its `validate()` accepts."""
+    if not layer.dtype.is_float:
+        return None
+    if layer.kind is Kind.MAX_POOL:
+        return "loses minus infinity in max pooling"
+    if layer.kind not in (Kind.CONV, Kind.DENSE):
+        return None
+    window = layer.window
+    if math.prod(window.size) * layer.image[3] < 4 and layer.filters % 4:
+        return "loses NaN in so small a product"
+    if math.prod(layer.result[:3]) == 1 and any(map(math.isfinite, layer.bounds)):
+        return "loses NaN in the activation of a single row"
+    none, half = ((0, 0), (0, 0)), tuple((n // 2, n // 2) for n in window.size)
+    if window.strides == (1, 1) and window.pads not in (none, half):
+        return "ignores such padding in its Winograd convolution"
+    return None
+
+
 def objection(layer: Layer, target: cc.Target) -> str | None:
     """Why the target's library rejects a layer, or None if it does not."""
     installation = Installation.of(target.options)
-    if installation.is_old and layer.dtype.is_float:
-        if layer.kind is Kind.MAX_POOL:
-            return f"the max pooling of version {installation.version} loses minus infinity"
-        depth = math.prod(layer.window.size) * layer.image[3]
-        if layer.kind in (Kind.CONV, Kind.DENSE) and depth < 4 and layer.filters % 4:
-            return f"version {installation.version} loses NaN in so small a product"
-        if layer.kind in (Kind.CONV, Kind.DENSE) and math.prod(layer.result[:3]) == 1:
-            if any(map(math.isfinite, layer.bounds)):
-                return f"version {installation.version} loses NaN in the activation of a single row"
-        window = layer.window
-        usual = (((0, 0), (0, 0)), tuple((n // 2, n // 2) for n in window.size))
-        if layer.kind is Kind.CONV and window.strides == (1, 1) and window.pads not in usual:
-            return f"the Winograd convolution of version {installation.version} ignores such padding"
+    if installation.is_old and (fault := _fault_of_old_versions(layer)):
+        return f"version {installation.version} {fault}"
     build = target.options.model_dump(include={"version", "library", "sysroot"})
     plain = cc.Target.parse({"kind": "acl", "num_cores": 1, **build})
     oracle = _oracle(plain, installation, len(layer.words()))

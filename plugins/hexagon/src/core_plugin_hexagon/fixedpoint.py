@@ -140,6 +140,18 @@ def _fixed(terms: list[_Term], ties: bool) -> tuple[Value, int] | None:
     return multiply_high(x, _integers(scale * 2.0 ** (31 + bits))), bits
 
 
+def _rounded(terms: list[_Term], zero: Value) -> Value | None:
+    """rint(sum) + zero."""
+    ties = all(_can_tie(term.scale) for term in terms)
+    if not all(np.isfinite(term.scale).all() for term in terms) or not (found := _fixed(terms, ties)):
+        return None
+    total, bits = found
+    offset = (zero * 2 + 1) * 2 ** (bits - 1)
+    if ties:  # which go to the even step
+        total, offset = total + ops.bit_and(ops.shift_right(total, bits), 1), offset - 1
+    return ops.shift_right(total + offset, bits)
+
+
 def _peel(x: Value, op: cc.Op) -> tuple[Value, Value | None]:
     """`x` without a last `op` by small whole numbers, and those."""
     if x.op is op and x.inputs[1].is_constant:
@@ -159,18 +171,10 @@ def _requantize(value: Value, _: Mapping[Value, int]) -> Value | None:
     x, zero = x.inputs[0], zero or cc.constant(0, DType.INT32)
     if x.op is ops.mul and x.inputs[0].op is ops.relu and (cc.scalar(x.inputs[1]) or 0) > 0:
         x, low = x.with_inputs(x.inputs[0].inputs[0], x.inputs[1]), ops.maximum(low, zero)
-    for terms in filter(None, (_terms(x), _float_term(x))):
-        ties = all(_can_tie(term.scale) for term in terms)
-        if all(np.isfinite(term.scale).all() for term in terms) and (found := _fixed(terms, ties)):
-            break
-    else:
-        return None
-    total, bits = found
-    offset = (zero * 2 + 1) * 2 ** (bits - 1)
-    if ties:  # which go to the even step
-        total, offset = total + ops.bit_and(ops.shift_right(total, bits), 1), offset - 1
-    steps = ops.shift_right(total + offset, bits)
-    return value.with_inputs(ops.minimum(ops.maximum(steps, low), high))
+    for terms in (_terms(x), _float_term(x)):
+        if terms and (steps := _rounded(terms, zero)):
+            return value.with_inputs(ops.minimum(ops.maximum(steps, low), high))
+    return None
 
 
 def _requantize_parts(value: Value, readers: Mapping[Value, int]) -> Value | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, get_args
 
 import pydantic
 
@@ -10,7 +10,7 @@ import core_compiler as cc
 
 VECTOR_BYTES = 128
 
-_VERSIONS = (66, 67, 68, 69, 71, 73)
+_Cpu = Literal["hexagonv66", "hexagonv67", "hexagonv68", "hexagonv69", "hexagonv71", "hexagonv73"]
 _FLOAT_UNITS = ("hvx-qfloat", "hvx-ieee-fp")
 
 
@@ -18,16 +18,14 @@ class HexagonOptions(cc.Options):
     """HVX is on, for integers, in the version of the CPU."""
 
     mtriple: Literal["hexagon"] = "hexagon"
-    mcpu: Literal["hexagonv66", "hexagonv67", "hexagonv68", "hexagonv69", "hexagonv71", "hexagonv73"] = (
-        "hexagonv66"
-    )
+    mcpu: _Cpu = "hexagonv66"
     mattr: cc.Words = ()
     """-hvx switches HVX off, +hvxv66 names its version, and +hvx-qfloat gives it float32."""
 
     @pydantic.model_validator(mode="after")
     def _is_possible(self) -> HexagonOptions:
         known = ["+hvx", "-hvx", "+hvx-length128b", "+hvx-qfloat", "-hvx-qfloat", "-hvx-ieee-fp"]
-        known += [f"+hvxv{n}" for n in _VERSIONS if n <= int(self.mcpu[-2:])]
+        known += [f"+hvxv{cpu[-2:]}" for cpu in get_args(_Cpu) if cpu <= self.mcpu]
         if strange := [word for word in self.mattr if word not in known]:
             raise ValueError(f"{self.mcpu} takes no -mattr={strange[0]}; use {', '.join(known)}")
         if "-hvx" in self.mattr and any(word.startswith("+") for word in self.mattr):

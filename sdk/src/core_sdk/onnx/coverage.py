@@ -6,7 +6,7 @@ from .model import NEWEST_OPSET, OLDEST_OPSET
 from .operators.measures import Measures
 from .operators.quantized import Quantized
 from .operators.ragged import Ragged
-from .protos import has_function, schema_of
+from .schemas import has_function, schema_of
 from .table import OPERATORS
 
 _RANDOM = {"Bernoulli"}

@@ -10,19 +10,8 @@ from onnx.defs import onnx_opset_version
 import core_compiler as cc
 
 from .operators.ragged import Ragged
-from .protos import (
-    DTYPES,
-    MAX_DEPTH,
-    TOO_DEEP,
-    Body,
-    Node,
-    Parser,
-    Port,
-    has_function,
-    load,
-    opsets_of,
-    schema_of,
-)
+from .protos import DTYPES, MAX_DEPTH, TOO_DEEP, Body, Node, Parser, Port, load, opsets_of
+from .schemas import has_function, schema_of
 from .scope import MAX_NODES, TOO_MANY, Call, Scope
 from .table import OPERATORS
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,20 +104,6 @@ class Body:
             yield node
             for body in node.bodies:
                 yield from body.walk()
-
-
-@cache
-def schema_of(domain: str, op: str, version: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op, version, domain)
-    except (onnx.defs.SchemaError, TypeError):
-        return None
-
-
-@cache
-def defaults_of(schema: onnx.defs.OpSchema) -> dict[str, Any]:
-    given = ((name, attr.default_value) for name, attr in schema.attributes.items())
-    return {name: Parser().attribute(value, name) for name, value in given if value.type}
 
 
 def load(model: object) -> tuple[onnx.ModelProto, Path | None]:
@@ -270,52 +256,3 @@ class Parser:
         except (ValueError, TypeError, IndexError) as error:
             raise cc.ModelError(f"the tensor {name!r} is damaged ({error})") from None
         return cc.constant(dense)
-
-
-def function_of(
-    schema: onnx.defs.OpSchema, version: int, node: Node, attrs: Mapping[str, Any], inputs: list[Any]
-) -> Body:
-    """The body with which ONNX defines an operator, for these attributes and inputs."""
-    fixed, dependent = (
-        schema.function_opset_versions,  # type: ignore[attr-defined]
-        schema.context_dependent_function_opset_versions,  # type: ignore[attr-defined]
-    )
-    offered = [*fixed, *dependent]
-    version = max((v for v in offered if v <= version), default=min(offered))
-    if version in fixed:
-        text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
-    else:
-        names = [name if x is not None else "" for name, x in zip(node.inputs, inputs, strict=True)]
-        proto = helper.make_node(node.op, names, node.outputs, domain=node.domain)
-        for name, value in attrs.items():
-            kind: Any = int(schema.attributes[name].type)  # type: ignore[call-overload]
-            proto.attribute.append(helper.make_attribute(name, _message(value), attr_type=kind))
-        text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            version, proto.SerializeToString(), [_type(x).SerializeToString() for x in inputs]
-        )
-    if not text:
-        raise cc.ModelError("ONNX does not define it for these attributes and inputs")
-    return _parsed_function(text)
-
-
-@cache
-def _parsed_function(text: bytes) -> Body:
-    return Parser().function(onnx.FunctionProto.FromString(text))
-
-
-def _message(attr: Any) -> Any:
-    if isinstance(attr, Body):
-        return onnx.GraphProto.FromString(attr.source)
-    return numpy_helper.from_array(attr.array()) if isinstance(attr, cc.Value) else attr
-
-
-def _type(x: cc.Value | list[cc.Value] | None) -> onnx.TypeProto:
-    if isinstance(x, list):
-        return helper.make_sequence_type_proto(_type(x[0] if x else None))
-    if x is None:
-        return onnx.TypeProto()
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), x.shape)
-
-
-def has_function(schema: Any) -> bool:
-    return bool(schema.has_function or schema.has_context_dependent_function)

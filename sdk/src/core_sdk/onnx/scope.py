@@ -12,18 +12,8 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import Value, ops
 
-from .protos import (
-    MAX_DEPTH,
-    TOO_DEEP,
-    Body,
-    Node,
-    Port,
-    Reference,
-    defaults_of,
-    function_of,
-    has_function,
-    schema_of,
-)
+from .protos import MAX_DEPTH, TOO_DEEP, Body, Node, Port, Reference
+from .schemas import defaults_of, function_of, has_function, schema_of
 from .table import OPERATORS, Deferred
 from .tensors import between, cast, expect
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from onnx import TensorProto
+
 import core_compiler as cc
 from core_compiler import DType, Value, ops
 
@@ -29,8 +31,12 @@ def _stacked(rows: Sequence[Sequence[Value]], ports: Sequence[Port]) -> list[Val
     """What the iterations gave, joined. If there were none, the declared types stand in."""
     if rows:
         return [t.stack(column, 0) for column in zip(*rows, strict=True)]
-    shapes = ([0, *(0 if isinstance(m, str) else m for m in port.shape or ())] for port in ports)
-    return [t.full(shape, 0, dtype_of(port.code or 1)) for shape, port in zip(shapes, ports, strict=True)]
+    return list(map(_no_rows, ports))
+
+
+def _no_rows(port: Port) -> Value:
+    sizes = (0 if isinstance(size, str) else size for size in port.shape or ())
+    return t.full((0, *sizes), 0, dtype_of(port.code or TensorProto.FLOAT))
 
 
 @operator("Loop")

@@ -40,7 +40,7 @@ def gather_elements(n: Call, x: Value, indices: Value, *, axis: int) -> Value:
     return ops.gather_elements(x, n.indices(indices, x.shape[axis]), axis=axis)
 
 
-def flat_places(n: Call, indices: Value, shape: cc.Shape) -> Value:
+def _flat_places(n: Call, indices: Value, shape: cc.Shape) -> Value:
     """Tuples of indices, along the last axis, as row-major positions within `shape`."""
     places = t.full(indices.shape[:-1], 0, DType.INT64)
     for axis, extent in enumerate(shape):
@@ -53,7 +53,7 @@ def flat_places(n: Call, indices: Value, shape: cc.Shape) -> Value:
 def gather_nd(n: Call, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     stop = batch_dims + indices.shape[-1]
     t.expect(stop <= x.rank, "the indices have more parts than the tensor has axes")
-    places = flat_places(n, indices, x.shape[batch_dims:stop])
+    places = _flat_places(n, indices, x.shape[batch_dims:stop])
     if batch_dims:
         batches = np.arange(math.prod(x.shape[:batch_dims])).reshape(x.shape[:batch_dims])
         starts = cc.constant(batches * math.prod(x.shape[batch_dims:stop]))
@@ -77,7 +77,7 @@ def _scattered(put: Callable[[Value, Value, str], Value], x: Value, updates: Val
 def scatter_nd(n: Call, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     stop = indices.shape[-1]
     t.expect(updates.shape == indices.shape[:-1] + x.shape[stop:], "each index needs one update")
-    places = flat_places(n, indices, x.shape[:stop])
+    places = _flat_places(n, indices, x.shape[:stop])
 
     def put(data: Value, news: Value, kind: str) -> Value:
         return t.reshape(t.put(t.merge(data, 0, stop), places, news, kind), x.shape)
@@ -148,10 +148,8 @@ def one_hot(n: Call, indices: Value, depth: Value, values: Value, *, axis: int) 
 @operator("ReverseSequence")
 def reverse_sequence(n: Call, x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
     n.require(t.between(lengths, 0, x.shape[time_axis]), "a length is out of range")
-    length, time = (
-        t.per_channel(t.cast(lengths, DType.INT64), x.rank, batch_axis),
-        t.iota(x.shape, time_axis),
-    )
+    length = t.per_channel(t.cast(lengths, DType.INT64), x.rank, batch_axis)
+    time = t.iota(x.shape, time_axis)
     source = ops.where(ops.less(time, length), length - 1 - time, time)
     return ops.gather_elements(x, t.broadcast(source, x.shape), axis=time_axis)
 
@@ -168,7 +166,7 @@ def top_k(
 
 @operator("CumSum", "CumProd", wide=True)
 def accumulate(n: Call, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
-    along, kind = t.axis_of(n.number(axis), x.rank), n.op[3:].lower()
+    along, kind = t.axis_of(n.number(axis), x.rank), n.op.removeprefix("Cum").lower()
     x = t.flip(x, along) if reverse else x
     if exclusive:
         x = t.pad(x, {along: (1, -1)}, kind == "prod")

@@ -92,9 +92,8 @@ def _contracted(a: Term, b: Term, needed: set[str]) -> Term:
 @operator("Einsum")
 def einsum(n: Call, *inputs: Value, equation: str) -> Value:
     given, arrow, wanted = equation.replace(" ", "").partition("->")
-    terms = [
-        (x, _labels(text, x.rank - len(text) + 3)) for x, text in zip(inputs, given.split(","), strict=True)
-    ]
+    operands = zip(inputs, given.split(","), strict=True)
+    terms = [(x, _labels(text, dots=x.rank - len(text.replace("...", "")))) for x, text in operands]
     t.expect(all(x.rank == len(labels) for x, labels in terms), "each axis needs one label")
     uses = Counter(label for _, labels in terms for label in labels)
     if not arrow:

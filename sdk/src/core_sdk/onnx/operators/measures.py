@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,16 @@ from ..protos import dtype_of
 from ..scope import Call
 from ..table import OPERATORS, Deferred
 from .indexing import top_k
-from .ragged import Ragged, Size, cut, ragged, regrouped, same, sizes_of, whole
+from .ragged import Ragged, Size, as_tensor, cut, ragged, regrouped, same, sizes_of, whole
 from .shapes import slice_
+
+_MONOTONIC: dict[str, tuple[cc.Op, Callable[..., int]]] = {
+    "Add": (ops.add, sum),
+    "Mul": (ops.mul, math.prod),
+    "Min": (ops.minimum, min),
+    "Max": (ops.maximum, max),
+}
+_REDUCTIONS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMin": "Min", "ReduceMax": "Max"}
 
 
 @dataclass(frozen=True)
@@ -68,14 +77,6 @@ def _combined(op: str, sizes: list[Size]) -> Size:
     sizes = [x for x in sizes if not (x.value.is_constant and x.bound == neutral)] or sizes[:1]
     value = functools.reduce(primitive, (size.value for size in sizes))
     return Size(value, exact(size.bound for size in sizes))
-
-
-_MONOTONIC: dict[str, tuple[cc.Op, Callable[..., int]]] = {
-    "Add": (ops.add, sum),
-    "Mul": (ops.mul, math.prod),
-    "Min": (ops.minimum, min),
-    "Max": (ops.maximum, max),
-}
 
 
 @Ragged.rule("Shape")
@@ -129,14 +130,13 @@ def arithmetic(n: Call, *inputs: Any) -> Any:
     return _measures(sizes, numbers[0].shape, inputs[0].dtype) if fits else NotImplemented
 
 
-@Measures.rule("ReduceMin", "ReduceMax", "ReduceSum", "ReduceProd")
+@Measures.rule(*_REDUCTIONS)
 def reduce(n: Call, x: Any, axes: Any = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> Any:
     if not isinstance(x, Measures) or len(x.shape) != 1 or noop_with_empty_axes:
         return NotImplemented
     if any(size.bound < 0 for size in x.sizes):
         return NotImplemented
-    op = {"Sum": "Add", "Prod": "Mul"}.get(n.op[6:], n.op[6:])
-    return _measures([_combined(op, list(x.sizes))], (1,) * keepdims, x.dtype)
+    return _measures([_combined(_REDUCTIONS[n.op], list(x.sizes))], (1,) * keepdims, x.dtype)
 
 
 @Measures.rule("ConstantOfShape")
@@ -149,13 +149,13 @@ def constant_of_shape(n: Call, shape: Measures, *, value: Value | None = None) -
 def expand(n: Call, x: Any, shape: Any) -> Any:
     if not (wanted := _sizes(shape)):
         return NotImplemented
-    x = x if isinstance(x, Ragged) else n.plain(x)
-    rank, sizes = max(x.rank, len(wanted)), []
-    for a, b in zip(*([Size.of(1)] * (rank - len(s)) + s for s in (sizes_of(x), wanted)), strict=True):
+    x = as_tensor(n, x)
+    sizes: list[Size] = []
+    for a, b in zip_longest(reversed(sizes_of(x)), reversed(wanted), fillvalue=Size.of(1)):
         ones = [size.value.is_constant and size.bound == 1 for size in (a, b)]
         if not any(ones) and not (a.bound == b.bound and same(a.value, b.value)):
             return NotImplemented
-        sizes.append(b if ones[0] else a)
+        sizes.insert(0, b if ones[0] else a)
     if (axis := _free(sizes)) is None:
         return NotImplemented
     return ragged(t.broadcast(whole(x), (size.bound for size in sizes)), axis, sizes[axis].value)
@@ -186,19 +186,16 @@ def reshape(n: Call, x: Any, shape: Any, *, allowzero: int = 0) -> Any:
     elif axis is None or not same(sizes[axis].value, x.size) or bounds[axis] != x.sizes[x.axis].bound:
         return NotImplemented
     known = abs(math.prod(bounds))
-    return (
-        regrouped(x, t.reshape(x.value, bounds), axis)
-        if known and not x.value.size % known
-        else NotImplemented
-    )
+    if not known or x.value.size % known:
+        return NotImplemented
+    return regrouped(x, t.reshape(x.value, bounds), axis)
 
 
 @Measures.rule("Slice")
 @Ragged.rule("Slice")
 def slice_of(n: Call, x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    starts, ends, axes = (
-        cc.constant(y, DType.INT64) if isinstance(y, list) else y for y in (starts, ends, axes)
-    )
+    given = (starts, ends, axes)  # lists, before opset 10
+    starts, ends, axes = (cc.constant(y, DType.INT64) if isinstance(y, list) else y for y in given)
     if isinstance(x, Measures):
         return pick(n, x, starts, ends, axes, steps)
     stops = _sizes(ends)
@@ -224,19 +221,19 @@ def slice_of(n: Call, x: Any, starts: Any, ends: Any, axes: Any = None, steps: A
 @Measures.rule("TopK")
 @Ragged.rule("TopK")
 def top(n: Call, x: Any, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
-    x = x if isinstance(x, Ragged) else n.plain(x)
+    x = as_tensor(n, x)
     axis = t.axis_of(axis, x.rank)
     (count,) = k.sizes if isinstance(k, Measures) else [Size.of(n.number(k))]
     if isinstance(x, Ragged) and x.axis != axis:
         if not count.value.is_constant:
             return NotImplemented
-        return tuple(
-            Ragged(y, x.axis, x.size) for y in top_k(n, x.value, count.bound, axis=axis, largest=largest)
-        )
+        found = top_k(n, x.value, count.bound, axis=axis, largest=largest)
+        return tuple(Ragged(y, x.axis, x.size) for y in found)
     own, keys = sizes_of(x)[axis], x
     n.require(ops.less_equal(count.value, own.value), "k is greater than the size of the axis")
     if isinstance(x, Ragged):  # what does not count must sort last; being later, it loses ties
         least, greatest = x.value.dtype.limits
-        keys = x.filled(least if largest else math.nan if x.value.dtype.is_float else greatest)
+        last = math.nan if x.value.dtype.is_float else greatest
+        keys = x.filled(least if largest else last)
     found = top_k(n, keys, min(count.bound, own.bound), axis=axis, largest=largest)
     return tuple(ragged(y, axis, count.value) for y in found)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 import core_compiler as cc
 from core_compiler import DType, Value, ops
@@ -107,7 +108,8 @@ def dequantize(
 ) -> Quantized:
     t.expect(x.dtype.is_integer, "it takes integers")
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
-    return Quantized(x, *(_spread(p, x, axis, block_size) for p in (zero, t.widen(scale))), dtype)  # type: ignore[call-arg, arg-type]
+    zero, scale = (_spread(p, x, axis, block_size) for p in (zero, t.widen(scale)))
+    return Quantized(x, zero, scale, dtype)
 
 
 def _rounded(steps: Value, zero: Value, dtype: DType) -> Value:
@@ -130,7 +132,7 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else DType.UINT8
+    dtype = zero.dtype if zero else dtype_of(output_dtype or TensorProto.UINT8)
     like = x.q if isinstance(x, Quantized) else x
     scale, zero = (_spread(p, like, axis, block_size) for p in (n.plain(scale), zero))
     if isinstance(x, Quantized) and x.dtype is DType.FLOAT32 and not precision:

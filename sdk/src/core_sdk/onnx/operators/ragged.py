@@ -85,7 +85,16 @@ def whole(x: Any) -> Any:
     return x.value if isinstance(x, Ragged) else x
 
 
-def valid_along(x: Value | Ragged, axis: int) -> Value:
+def sizes_of(x: Value | Ragged) -> list[Size]:
+    return x.sizes if isinstance(x, Ragged) else [Size.of(extent) for extent in x.shape]
+
+
+def as_tensor(n: Call, x: Any) -> Any:
+    """A ragged tensor as it is, and any other form plain."""
+    return x if isinstance(x, Ragged) else n.plain(x)
+
+
+def _valid_along(x: Value | Ragged, axis: int) -> Value:
     """Which positions along `axis` count, as a vector."""
     if isinstance(x, Ragged):
         return t.reshape(x.valid, [-1])
@@ -113,17 +122,17 @@ def same(a: Value, b: Value, depth: int = 12) -> bool:
     return bool(depth and alike and a.inputs) and all(same(x, y, depth - 1) for x, y in pairs)
 
 
-def equal_sizes(n: Call, a: Value, b: Value) -> bool:
+def _equal_sizes(n: Call, a: Value, b: Value) -> bool:
     """Asked of the run if it is not evident: that has two answers, where a size has many."""
     return same(a, b) or bool(n.number(ops.equal(a, b)))
 
 
-def aligned(n: Call, inputs: Sequence[Any]) -> Ragged | None:
+def _aligned(n: Call, inputs: Sequence[Any]) -> Ragged | None:
     """One of the ragged inputs, if they all have one size, on one axis counted from the last."""
     first, *rest = (x for x in inputs if isinstance(x, Ragged))
     back, room = first.axis - first.rank, first.value.shape[first.axis]
     fit = all(x.axis - x.rank == back and x.value.shape[back] == room for x in rest)
-    return first if fit and all(equal_sizes(n, x.size, first.size) for x in rest) else None
+    return first if fit and all(_equal_sizes(n, x.size, first.size) for x in rest) else None
 
 
 def _rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -151,8 +160,8 @@ def _axis_after(x: Ragged, removed: Sequence[int]) -> int:
 
 @Ragged.rule(*POINTWISE - {"CastLike"})
 def pointwise(n: Call, *inputs: Any, **attrs: Any) -> Any:
-    inputs = tuple(x if isinstance(x, Ragged) else n.plain(x) for x in inputs)
-    if not (x := aligned(n, inputs)):
+    inputs = tuple(as_tensor(n, x) for x in inputs)
+    if not (x := _aligned(n, inputs)):
         return NotImplemented
     back = x.axis - x.rank
     if any(isinstance(y, Value) and y.shape[back:][:1] != (1,) and y.rank >= -back for y in inputs):
@@ -229,7 +238,7 @@ def item_by_item(n: Call, x: Ragged, *others: Any, **attrs: Any) -> Any:
 def roi_align(n: Call, x: Any, rois: Any, images: Any, **attrs: Any) -> Any:
     if isinstance(x, Ragged) or not all(isinstance(y, Ragged) and not y.axis for y in (rois, images)):
         return NotImplemented
-    if rois.value.shape[0] != images.value.shape[0] or not equal_sizes(n, rois.size, images.size):
+    if rois.value.shape[0] != images.value.shape[0] or not _equal_sizes(n, rois.size, images.size):
         return NotImplemented
     return rois.holding(_ordinary(n, x, rois.filled(0), images.filled(0), **attrs))
 
@@ -253,17 +262,17 @@ def reduce(n: Call, x: Ragged, axes: Any = None, **attrs: Any) -> Any:
 
 @Ragged.rule("Concat")
 def concat(n: Call, *parts: Any, axis: int) -> Any:
-    parts = tuple(x if isinstance(x, Ragged) else n.plain(x) for x in parts)
+    parts = tuple(as_tensor(n, x) for x in parts)
     parts = tuple(x for x in parts if whole(x).shape != (0,))
     axis = t.axis_of(axis, parts[0].rank)
     if all(x.axis == axis for x in parts if isinstance(x, Ragged)):
         if len(parts) == 1:
             return parts[0]
-        places, _ = true_places(t.concat([valid_along(x, axis) for x in parts], 0))
+        places, _ = true_places(t.concat([_valid_along(x, axis) for x in parts], 0))
         sizes = [x.size if isinstance(x, Ragged) else Size.of(x.shape[axis]).value for x in parts]
         joined = ops.gather(t.concat([whole(x) for x in parts], axis), places, axis=axis)
         return ragged(joined, axis, t.reduce(t.stack(sizes, 0), "sum", 0))
-    if not all(isinstance(x, Ragged) for x in parts) or not (x := aligned(n, parts)):
+    if not all(isinstance(x, Ragged) for x in parts) or not (x := _aligned(n, parts)):
         return NotImplemented
     return x.holding(t.concat([whole(part) for part in parts], axis))
 
@@ -278,13 +287,9 @@ def _positions(n: Call, indices: Value | Ragged, sizes: Sequence[Size]) -> Value
     return ops.where(spare, 0, ops.where(ops.less(given, 0), given + extents, given))
 
 
-def sizes_of(x: Value | Ragged) -> list[Size]:
-    return x.sizes if isinstance(x, Ragged) else [Size.of(extent) for extent in x.shape]
-
-
 @Ragged.rule("Gather")
 def gather(n: Call, x: Any, indices: Any, *, axis: int) -> Any:
-    x, indices = (y if isinstance(y, Ragged) else n.plain(y) for y in (x, indices))
+    x, indices = as_tensor(n, x), as_tensor(n, indices)
     axis = t.axis_of(axis, x.rank)
     if not whole(x).shape[axis]:
         return NotImplemented
@@ -309,7 +314,7 @@ def _flat_places(n: Call, x: Value | Ragged, indices: Ragged) -> Value:
 def gather_nd(n: Call, x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
     if batch_dims or not isinstance(indices, Ragged) or indices.axis == indices.rank - 1:
         return NotImplemented
-    x, count = x if isinstance(x, Ragged) else n.plain(x), indices.value.shape[-1]
+    x, count = as_tensor(n, x), indices.value.shape[-1]
     if (isinstance(x, Ragged) and x.axis >= count) or not whole(x).size:
         return NotImplemented
     return indices.holding(ops.gather(t.merge(whole(x), 0, count), _flat_places(n, x, indices), axis=0))

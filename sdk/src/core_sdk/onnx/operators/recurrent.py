@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from core_compiler import DType, Value, ops
@@ -45,14 +45,12 @@ class _Cell:
     linear_before_reset: int = 0
     input_forget: int = 0
 
-    def __post_init__(self) -> None:
+    @cached_property
+    def halves(self) -> list[Value]:
+        """A GRU's weights and bias for its two gates, then for its new state."""
         hidden = self.recurrence.shape[0]
-        self.halves = [
-            t.narrow(x, -1, *span)
-            for span in ((0, 2 * hidden), (2 * hidden, 3 * hidden))
-            for x in (self.recurrence, self.bias)
-            if x.shape[-1] == 3 * hidden
-        ]
+        spans = (0, 2 * hidden), (2 * hidden, 3 * hidden)
+        return [t.narrow(x, -1, *span) for span in spans for x in (self.recurrence, self.bias)]
 
     def gate(self, number: int, x: Value) -> Value:
         return self.functions[number](t.clip(x, -self.clip, self.clip) if self.clip else x)
@@ -113,7 +111,7 @@ def recurrent(
         shares = x @ t.move(t.at(w, 0, d), 0, 1) + biases[0]
         own = functions[d * len(usual) :]
         cell = _Cell(t.move(t.at(r, 0, d), 0, 1), biases[1], p and t.at(p, 0, d), own, **attrs)
-        state = [t.at(given, layout, d) if given else zeros for given in (h, c)[: 1 + (n.op == "LSTM")]]
+        state = [t.at(given, layout, d) if given else zeros for given in ((h, c) if n.op == "LSTM" else (h,))]
         produced = [zeros] * steps
         for time in range(steps)[:: -1 if backward else 1]:
             new = getattr(cell, n.op.lower())(t.step(shares, time), *state)

@@ -53,7 +53,7 @@ def reduce(
 @operator("ArgMax", "ArgMin")
 def arg_reduce(n: Call, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0) -> Value:
     axis = t.axis_of(axis, x.rank)
-    y = ops.arg_reduce(x, kind=n.op[3:].lower(), axis=axis, last=bool(select_last_index))
+    y = ops.arg_reduce(x, kind=n.op.removeprefix("Arg").lower(), axis=axis, last=bool(select_last_index))
     return y if keepdims else t.squeeze(y, axis)
 
 

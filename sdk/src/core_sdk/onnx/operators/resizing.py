@@ -87,7 +87,7 @@ class _Method:
         def take(places: cc.Array) -> Value:
             return ops.gather(x, cc.constant(places.clip(0, extent - 1).astype(np.int32)), axis=axis)
 
-        if size == extent and (scale == 1 and roi == [0, 1]):
+        if size == extent and scale == 1 and roi == [0, 1]:
             return x
         if self.mode == "nearest":
             y = take(self.nearest(sources, scale))

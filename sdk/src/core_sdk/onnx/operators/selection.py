@@ -9,7 +9,7 @@ from core_compiler import DType, Value, ops
 from .. import tensors as t
 from ..scope import Call
 from ..table import operator
-from .ragged import Ragged, ragged, sizes_of, true_places, whole
+from .ragged import Ragged, as_tensor, ragged, sizes_of, true_places, whole
 
 
 @Ragged.rule("NonZero")
@@ -26,13 +26,14 @@ def non_zero(n: Call, x: Value | Ragged) -> Value | Ragged:
 @Ragged.rule("Compress")
 @operator("Compress")
 def compress(n: Call, x: Any, condition: Any, *, axis: int | None = None) -> Any:
-    x, condition = (y if isinstance(y, Ragged) else n.plain(y) for y in (x, condition))
+    x, condition = as_tensor(n, x), as_tensor(n, condition)
     if isinstance(x, Ragged) and (x.rank > 1 if axis is None else axis % x.rank != x.axis):
         return NotImplemented
     if axis is None and isinstance(x, Value):
         x = t.reshape(x, [-1])
     axis = t.axis_of(axis or 0, x.rank)
-    mask, own = (condition.filled(0) if isinstance(condition, Ragged) else condition, sizes_of(x)[axis])
+    mask = condition.filled(0) if isinstance(condition, Ragged) else condition
+    own = sizes_of(x)[axis]
     if mask.size > own.bound or isinstance(x, Ragged):
         within = ops.less(t.iota(mask.shape, 0), own.value)
         n.require(ops.bit_or(within, ops.invert(mask)), "the condition is true beyond the tensor")
@@ -48,7 +49,8 @@ def unique(n: Call, given: Value | Ragged, *, sorted: int, axis: int | None = No
     x = t.reshape(whole(given), [-1]) if axis is None else whole(given)
     axis = t.axis_of(axis or 0, x.rank)
     extent, rows = x.shape[axis], t.merge(t.move(x, axis, 0), 1, x.rank)
-    size, counting = (sizes_of(given if isinstance(given, Ragged) else x)[axis].value, t.iota([extent], 0))
+    size = sizes_of(given if isinstance(given, Ragged) else x)[axis].value
+    counting = t.iota([extent], 0)
     if not extent:
         return x, counting, counting, counting
 

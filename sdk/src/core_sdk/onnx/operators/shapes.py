@@ -128,7 +128,7 @@ def split(
     return tuple(pieces(x, axis, [min(size, max(extent - i * size, 0)) for i in range(count)]))
 
 
-def span_of(extent: int, start: int, end: int, step: int) -> range:
+def _span(extent: int, start: int, end: int, step: int) -> range:
     """The positions that Slice takes from an axis."""
     t.expect(step, "a step is zero")
     start, end = (i + extent if i < 0 else i for i in (start, end))
@@ -142,14 +142,10 @@ def slice_(
     n: Call, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
     firsts = n.numbers(starts)
-    spans = zip(
-        range(len(firsts)) if axes is None else n.numbers(axes),
-        firsts,
-        n.numbers(ends),
-        n.numbers(steps) if steps else [1] * len(firsts),
-        strict=True,
-    )
-    return t.select(x, {axis: span_of(x.shape[axis], *span) for axis, *span in spans})
+    chosen = range(len(firsts)) if axes is None else n.numbers(axes)
+    strides = n.numbers(steps) if steps else [1] * len(firsts)
+    spans = zip(chosen, firsts, n.numbers(ends), strides, strict=True)
+    return t.select(x, {axis: _span(x.shape[axis], *span) for axis, *span in spans})
 
 
 @operator("Pad")
@@ -178,9 +174,8 @@ def pad(
 def depth_to_space(n: Call, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
     b, depth = blocksize, channels // blocksize**2
-    split, order = {"DCR": ((b, b, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, b, b), (0, 1, 4, 2, 5, 3))}[
-        mode
-    ]
+    layouts = {"DCR": ((b, b, depth), (0, 3, 4, 1, 5, 2)), "CRD": ((depth, b, b), (0, 1, 4, 2, 5, 3))}
+    split, order = layouts[mode]
     blocks = t.transpose(t.reshape(x, (batch, *split, height, width)), order)
     return t.reshape(blocks, (batch, depth, height * b, width * b))
 

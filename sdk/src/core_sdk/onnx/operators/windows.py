@@ -23,11 +23,7 @@ def channels_first(x: Value) -> Value:
     return t.move(x, -1, 1)
 
 
-def filters_last(weights: Value) -> Value:
-    return t.transpose(weights, (*range(2, weights.rank), 1, 0))
-
-
-def halves(total: int, auto_pad: str) -> tuple[int, int]:
+def _halves(total: int, auto_pad: str) -> tuple[int, int]:
     """Splits padding, with any odd element where `auto_pad` wants it."""
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return before, total - before
@@ -43,12 +39,11 @@ def window_of(
 ) -> ops.Window:
     rank, ones = len(spatial), (1,) * len(spatial)
     pairs = tuple(zip(pads[:rank], pads[rank:], strict=True))
-    window = ops.Window(
-        tuple(kernel_shape), tuple(strides) or ones, ((0, 0),) * rank, tuple(dilations) or ones
-    )
+    unpadded = ((0, 0),) * rank
+    window = ops.Window(tuple(kernel_shape), tuple(strides) or ones, unpadded, tuple(dilations) or ones)
     if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
         axes = zip(spatial, window.strides, window.spans, strict=True)
-        pairs = tuple(halves(max((-(-n // s) - 1) * s + k - n, 0), auto_pad) for n, s, k in axes)
+        pairs = tuple(_halves(max((-(-n // s) - 1) * s + k - n, 0), auto_pad) for n, s, k in axes)
     else:
         t.expect(auto_pad in ("NOTSET", "VALID", ""), f"there is no auto_pad {auto_pad!r}")
     return replace(window, pads=pairs) if pairs and auto_pad != "VALID" else window
@@ -57,9 +52,8 @@ def window_of(
 def convolve(x: Value, weights: Value, fill: int = 0, *, group: int, **attrs: Any) -> Value:
     """A convolution in ONNX's layout, in the operands' accumulator type."""
     window = window_of(x.shape[2:], **{"kernel_shape": weights.shape[2:], **attrs})
-    return channels_first(
-        ops.conv(channels_last(x), filters_last(weights), window=window, groups=group, fill=fill)
-    )
+    filters_last = t.transpose(weights, (*range(2, weights.rank), 1, 0))
+    return channels_first(ops.conv(channels_last(x), filters_last, window=window, groups=group, fill=fill))
 
 
 @operator("Conv")
@@ -93,7 +87,7 @@ def conv_transpose(
         before, size = given.pads[axis][0], whole - sum(given.pads[axis])
         if output_shape or auto_pad.startswith("SAME"):
             size = output_shape[axis - rank] if output_shape else extent * stride
-            before = max(halves(whole - size, auto_pad)[0], 0)
+            before = max(_halves(whole - size, auto_pad)[0], 0)
         dilation = given.dilations[axis]
         if stride > 1 and dilation > 1:
             spaced = t.pad(t.unsqueeze(weights, axis + 3), {axis + 3: (0, dilation - 1)})
@@ -128,9 +122,8 @@ def _ceiled(window: ops.Window, spatial: cc.Shape, ceil_mode: int) -> ops.Window
     if not ceil_mode:
         return window
     pads = []
-    for n, (before, after), span, stride in zip(
-        spatial, window.pads, window.spans, window.strides, strict=True
-    ):
+    axes = zip(spatial, window.pads, window.spans, window.strides, strict=True)
+    for n, (before, after), span, stride in axes:
         last = -(-(n + before + after - span) // stride)
         last -= last * stride >= n + before
         pads.append((before, max(last * stride + span - n - before, 0)))
@@ -143,9 +136,8 @@ def _pool(x: Value, window: ops.Window, kind: str) -> Value:
 
 def _taps(window: ops.Window, spatial: cc.Shape) -> list[cc.Array]:
     """For each axis, the input position under each [place, tap]."""
-    axes = zip(
-        window.output(spatial), window.size, window.strides, window.dilations, window.pads, strict=True
-    )
+    output = window.output(spatial)
+    axes = zip(output, window.size, window.strides, window.dilations, window.pads, strict=True)
     return [np.arange(n)[:, None] * s + np.arange(k) * d - p[0] for n, k, s, d, p in axes]
 
 

@@ -4,7 +4,7 @@ import re
 from collections import ChainMap, Counter
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, count
 from string import Template
 from typing import NamedTuple, TypeAlias
 
@@ -33,6 +33,15 @@ class Piece(NamedTuple):
     lanes: int = 1
 
 
+class Access(NamedTuple):
+    """One read or write. `mask` is the text of its condition, if it has one."""
+
+    offset: str
+    lanes: int
+    mask: str
+    aligned: bool
+
+
 Value: TypeAlias = tuple[Piece, ...]
 
 
@@ -48,7 +57,7 @@ class Expressions:
     """Writes the lines that compute values: a pure one once in a scope, any other once in a statement."""
 
     def __init__(self, kernel: ir.Kernel, dialect: Dialect, declarations: dict[str, None]) -> None:
-        self.dialect = dialect
+        self.kernel, self.dialect = kernel, dialect
         self.declarations = declarations
         self.index = DType.INT32 if kernel.fits_int32 else DType.INT64
         self.lines: list[str] = []
@@ -71,12 +80,12 @@ class Expressions:
 
     def identifier(self, wish: str) -> str:
         """A new name. It ends in a digit, so that it is no keyword, and is never a type's name."""
-        name = wish if re.fullmatch(r"(in|i|v|r|local|shared|workspace)[\d_]+", wish) else ""
-        while not name or name in self._taken:
-            name = f"{re.sub('[^a-z]', '', wish) or 'x'}_{len(self._taken)}"
-            self._taken.add(f"#{len(self._taken)}")
-        self._taken.add(name)
-        return name
+        if wish in self._taken or not re.fullmatch(r"(in|i|v|r|local|shared|workspace)[\d_]+", wish):
+            stem = re.sub("[^a-z]", "", wish) or "x"
+            numbered = (f"{stem}_{n}" for n in count(len(self._taken)))
+            wish = next(name for name in numbered if name not in self._taken)
+        self._taken.add(wish)
+        return wish
 
     def bind(self, counter: ir.Var, name: str) -> str:
         self.variables[counter] = (Piece(name, counter.dtype),)
@@ -145,10 +154,8 @@ class Expressions:
     def reinterpret(self, piece: Piece, dtype: DType, lanes: int) -> Piece:
         source = (self.held(piece.dtype), piece.lanes)
         result = (self.declared(self.held(dtype), lanes), lanes)
-        same = source == result
-        return Piece(
-            piece.text if same else self.dialect.reinterpret(piece.text, source, result), dtype, lanes
-        )
+        text = piece.text if source == result else self.dialect.reinterpret(piece.text, source, result)
+        return Piece(text, dtype, lanes)
 
     # Values
 
@@ -228,8 +235,8 @@ class Expressions:
         for args in zip(*(self.spread(arg, x.lanes) for arg, _ in terms), strict=True):
             text = ""
             for arg, (_, factor) in zip(args, terms, strict=True):
-                text += f" {'+-'[factor < 0]} {arg.text}" + f" * {abs(factor)}" * (abs(factor) != 1)
-            text += f" {'+-'[offset < 0]} {abs(offset)}" * (offset != 0)
+                text += _signed(factor, arg.text if abs(factor) == 1 else f"{arg.text} * {abs(factor)}")
+            text += _signed(offset, str(abs(offset))) if offset else ""
             pieces.append(Piece(f"({text.removeprefix(' +').strip()})", x.dtype, args[0].lanes))
         return tuple(pieces)
 
@@ -336,7 +343,7 @@ class Expressions:
 
     # Memory
 
-    def accesses(self, buffer: ir.Buffer, index: Expr, mask: Expr | None, lanes: int) -> list["Access"]:
+    def accesses(self, buffer: ir.Buffer, index: Expr, mask: Expr | None, lanes: int) -> list[Access]:
         """The fewest reads or writes that cover the lanes of `index`."""
         split = ir.lane_stride(index) if lanes > 1 else None
         if split is None:
@@ -374,16 +381,13 @@ class Expressions:
         return self.gather([Piece(self.dialect.literal(0, dtype), dtype)] * lanes)
 
 
-class Access(NamedTuple):
-    offset: str
-    lanes: int
-    mask: str
-    aligned: bool
-
-
 class _Template(Template):
     idpattern = r"\d+|out"
     braceidpattern = r"(?:\d+|out)(?:_\d+)?"
+
+
+def _signed(sign: int, term: str) -> str:
+    return f" - {term}" if sign < 0 else f" + {term}"
 
 
 def bare(text: str) -> str:

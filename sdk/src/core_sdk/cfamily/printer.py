@@ -18,10 +18,6 @@ def print_kernels(kernels: Iterable[ir.Kernel], dialect: Dialect) -> str:
 
 
 class _Printer(Expressions):
-    def __init__(self, kernel: ir.Kernel, dialect: Dialect, declarations: dict[str, None]) -> None:
-        super().__init__(kernel, dialect, declarations)
-        self.kernel = kernel
-
     def function(self) -> list[str]:
         kernel = self.kernel
         for buffer in (*kernel.params, *kernel.allocations):

@@ -15,6 +15,8 @@ from core_compiler import Array, DType, Shape
 
 _TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-4, "float64": 1e-9}
 
+_Range = tuple[float, float] | None
+
 
 class Draw:
     """Makes a case's operands. Floats are uniform in ±1, and integers over their whole type."""
@@ -24,7 +26,7 @@ class Draw:
         self.graph = cc.Graph()
         self.inputs: dict[str, Array] = {}
 
-    def array(self, shape: Shape, dtype: str, within: tuple[float, float] | None = None) -> Array:
+    def array(self, shape: Shape, dtype: str, within: _Range = None) -> Array:
         kind = DType(dtype)
         if kind.is_float:
             low, high = within or (-1, 1)
@@ -39,14 +41,10 @@ class Draw:
         self.inputs[name] = array
         return self.graph.input(name, array.shape, array.dtype.name)
 
-    def input(
-        self, shape: Shape, dtype: str = "float32", within: tuple[float, float] | None = None
-    ) -> cc.Value:
+    def input(self, shape: Shape, dtype: str = "float32", within: _Range = None) -> cc.Value:
         return self.given(self.array(shape, dtype, within))
 
-    def constant(
-        self, shape: Shape, dtype: str = "float32", within: tuple[float, float] | None = None
-    ) -> cc.Value:
+    def constant(self, shape: Shape, dtype: str = "float32", within: _Range = None) -> cc.Value:
         return cc.constant(self.array(shape, dtype, within))
 
     def weights(self, shape: Shape, dtype: str = "float32") -> cc.Value:

@@ -21,6 +21,7 @@ _TYPES = {
     "int32": ("int32", "int32"),
     "float64": ("float64", "float64"),
 }
+_FLOATS = ("float32", "float16")
 _NARROW = ("float16", "bfloat16", "u8i8")
 
 
@@ -46,12 +47,13 @@ class _Product:
 
 _SAME, _HALVING, _POINT = Window.square(3, 1, 1), Window.square(3, 2, 1), Window.square(1)
 _ODD = Window((2, 3), (1, 2), ((0, 1), (3, 0)), (3, 2))
+_CUBE = Window((2,) * 3, (1,) * 3, ((1, 0),) * 3, (1,) * 3)
 
 _PRODUCTS = {
     "matmul.primes": _Product((13, 29), (29, 67), usual=tuple(_TYPES)),
     "matmul.tiles": _Product((32, 64), (64, 64), usual=("float32", *_NARROW)),
     "matmul.inputs": _Product((17, 23), (23, 35), constant=False, usual=("float32", "u8i8")),
-    "matmul.batched": _Product((2, 3, 9, 16), (2, 3, 16, 24), None, 1, False, ("float32", "float16")),
+    "matmul.batched": _Product((2, 3, 9, 16), (2, 3, 16, 24), constant=False, usual=_FLOATS),
     "matmul.broadcast": _Product((2, 1, 5, 7), (3, 7, 19)),
     "matmul.tokens": _Product((2, 7, 24), (24, 40), usual=()),
     "matmul.row": _Product((1, 131), (131, 70), usual=("float32", "u8i8")),
@@ -72,17 +74,13 @@ _PRODUCTS = {
     "conv.inputs": _Product((1, 5, 6, 7), (3, 3, 7, 9), _HALVING, constant=False),
     "conv.grouped": _Product((1, 5, 6, 12), (3, 3, 4, 18), _SAME, 3),
     "conv.depthwise": _Product((2, 7, 9, 19), (3, 3, 1, 19), _SAME, 19, usual=("float32", "u8i8")),
-    "conv.depthwise-strided": _Product(
-        (1, 9, 8, 32), (3, 3, 1, 32), _HALVING, 32, usual=("float32", "float16")
-    ),
+    "conv.depthwise-strided": _Product((1, 9, 8, 32), (3, 3, 1, 32), _HALVING, 32, usual=_FLOATS),
     "conv.depthwise-5x5": _Product((1, 6, 4, 40), (5, 5, 1, 40), Window.square(5, 1, 2), 40, usual=()),
-    "conv.depthwise-dilated": _Product((1, 7, 9, 8), (2, 3, 1, 8), _ODD, 8, False, ()),
+    "conv.depthwise-dilated": _Product((1, 7, 9, 8), (2, 3, 1, 8), _ODD, 8, constant=False, usual=()),
     "conv.multiplier": _Product((1, 5, 5, 3), (3, 3, 1, 6), _SAME, 3),
     "conv.one-pixel": _Product((1, 1, 1, 8), (3, 3, 8, 8), _SAME, usual=()),
     "conv.1d": _Product((2, 23, 5), (3, 5, 17), Window((3,), (2,), ((1, 2),), (1,))),
-    "conv.3d": _Product(
-        (1, 3, 4, 5, 2), (2, 2, 2, 2, 5), Window((2,) * 3, (1,) * 3, ((1, 0),) * 3, (1,) * 3)
-    ),
+    "conv.3d": _Product((1, 3, 4, 5, 2), (2, 2, 2, 2, 5), _CUBE),
 }
 
 _REQUANTISED = {"matmul": "matmul.primes", "conv": "conv.3x3", "depthwise": "conv.depthwise"}
@@ -97,8 +95,8 @@ _POOLS = {
 
 _ATTENTIONS = {  # leading axes, queries, keys, depth, width, the bias's shape, usual types
     "primes": ((2,), 7, 37, 13, 19, None, ("float32",)),
-    "heads": ((1, 2), 32, 32, 32, 32, (1, 1, 1, 32), ("float32", "float16")),
-    "tails": ((2,), 19, 67, 64, 64, (19, 67), ("float32", "float16")),
+    "heads": ((1, 2), 32, 32, 32, 32, (1, 1, 1, 32), _FLOATS),
+    "tails": ((2,), 19, 67, 64, 64, (19, 67), _FLOATS),
     "decode": ((3,), 1, 131, 16, 16, None, ()),
 }
 
@@ -184,12 +182,12 @@ def cases() -> Iterator[Case]:
         yield Case(f"fused.requantised-{name}", build, name == "depthwise", requantised=True)
     yield Case("fused.rounded", _rounded)
     yield Case("model.inverted-residual", partial(_block, (1, 14, 13, 16), 16, 1), cramped=True)
-    yield Case("model.inverted-strided", partial(_block, (2, 15, 14, 8), 24, 2), True, cramped=True)
+    yield Case("model.inverted-strided", partial(_block, (2, 15, 14, 8), 24, 2), thorough=True, cramped=True)
     for name in ("matmul.large", "matmul.deep", "conv.3x3-wide", "conv.3x3-deep"):
         build = partial(_PRODUCTS[name], "float32")
         yield Case(f"{name}-cramped", build, thorough="deep" in name, cramped=True)
     # A grid needs this much work before Winograd's algorithm pays.
     heavy = partial(_Product((1, 28, 27, 64), (3, 3, 64, 64), _SAME), "float32")
-    yield Case("conv.3x3-heavy", heavy, True, cramped=True, applies=lambda m: m.execution == "grid")
-    yield Case("model.convnet", models.convnet, True)
-    yield Case("model.transformer", models.transformer, True)
+    yield Case("conv.3x3-heavy", heavy, thorough=True, cramped=True, applies=lambda m: m.execution == "grid")
+    yield Case("model.convnet", models.convnet, thorough=True)
+    yield Case("model.transformer", models.transformer, thorough=True)

@@ -49,6 +49,14 @@ def _masked(d: Draw) -> cc.Value:
     return ops.softmax(d.given(x), axis=1)
 
 
+def _ones(d: Draw) -> cc.Value:
+    return ops.reduce(d.given(np.ones(129, np.float32)), kind="sum", axes=(0,))
+
+
+def _far_from_zero(d: Draw) -> cc.Value:
+    return ops.normalize(d.input((3, 200), within=(99, 101)), axes=(1,), epsilon=1e-5)
+
+
 def _layer_norm(d: Draw) -> cc.Value:
     x = ops.normalize(d.input((2, 3, 96)) + d.input((2, 3, 96)), axes=(2,), epsilon=1e-5)
     return x * d.constant((96,)) + d.constant((96,))
@@ -67,11 +75,7 @@ def cases() -> Iterator[Case]:
                 if name in _USUAL or dtype == "float32" or (label in _ROWS and kind != "prod"):
                     build = partial(_reduce, kind, shape, axes, dtype)
                     yield Case(f"reduce.{name}", build, thorough=name not in _USUAL)
-    yield Case(
-        "reduce.129-ones",
-        lambda d: ops.reduce(d.given(np.ones(129, np.float32)), kind="sum", axes=(0,)),
-        exhaustive=True,
-    )
+    yield Case("reduce.129-ones", _ones, exhaustive=True)
     yield Case("reduce.empty", partial(_reduce, "sum", (3, 0), (1,), "float32"))
     yield Case("reduce.nan", lambda d: ops.reduce(_with_nan(d), kind="max", axes=(1,)))
     yield Case("fused.distance", _distance)
@@ -93,8 +97,5 @@ def cases() -> Iterator[Case]:
     yield Case("softmax.masked", _masked)
     rms = {"axes": (1,), "epsilon": 1e-6, "center": False}
     yield Case("normalize.rms", partial(_on, ops.normalize, (3, 64), "float32", rms))
-    yield Case(
-        "normalize.offset",
-        lambda d: ops.normalize(d.input((3, 200), within=(99, 101)), axes=(1,), epsilon=1e-5),
-    )
+    yield Case("normalize.offset", _far_from_zero)
     yield Case("fused.layer-norm", _layer_norm)

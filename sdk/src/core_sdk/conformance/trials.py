@@ -26,6 +26,9 @@ class Trial:
     key: str | None = None
     choice: cc.Choice | None = None
 
+    def under(self, key: str, schedule: str, config: cc.Config) -> Trial:
+        return replace(self, key=key, choice=cc.Choice(schedule, config))
+
 
 @dataclass
 class Batch:
@@ -83,7 +86,7 @@ def forced(trial: Trial, schedule: str, config: cc.Config | None) -> Iterator[Tr
         if candidate.name == schedule:
             for each in candidate.schedule.space(workload):
                 if config is None or each == config:
-                    yield Trial(trial.sample, trial.workloads, workload.key, cc.Choice(schedule, each))
+                    yield trial.under(workload.key, schedule, each)
 
 
 def sampled(trials: Sequence[Trial], seed: int, *, thorough: bool) -> Iterator[Trial]:
@@ -92,16 +95,13 @@ def sampled(trials: Sequence[Trial], seed: int, *, thorough: bool) -> Iterator[T
     pools: defaultdict[str, list[tuple[Trial, str, list[cc.Config]]]] = defaultdict(list)
     for trial in trials:
         for workload, place, candidate in _offers(trial):
-            configs = list(candidate.schedule.space(workload))[place == 0 :]
+            configs = list(candidate.schedule.space(workload))[1 if place == 0 else 0 :]
             if trial.sample.case.exhaustive:
-                for config in configs:
-                    yield Trial(
-                        trial.sample, trial.workloads, workload.key, cc.Choice(candidate.name, config)
-                    )
+                yield from (trial.under(workload.key, candidate.name, config) for config in configs)
             elif configs:
                 pools[candidate.name].append((trial, workload.key, configs))
     for name, pool in sorted(pools.items()):
         simplest = sorted(rng.sample(pool, len(pool)), key=lambda x: len(x[0].workloads) > 1)
         for trial, key, configs in pool if thorough else simplest[:_WORKLOADS]:
             for config in rng.sample(configs, min(len(configs), _CONFIGS if thorough else 1)):
-                yield Trial(trial.sample, trial.workloads, key, cc.Choice(name, config))
+                yield trial.under(key, name, config)

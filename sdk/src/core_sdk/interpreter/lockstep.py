@@ -12,6 +12,8 @@ from core_compiler import Array, DType, ir
 
 from .memory import Fault, Launch, Memory
 
+_Values = dict[Hashable, Array]
+
 
 class Lockstep:
     """The workers of some `tasks`. Branches and uneven loops narrow the `active` ones."""
@@ -28,19 +30,17 @@ class Lockstep:
         self.everyone = self.active
         self.bases: dict[ir.Buffer, Array] = {}
         """Where each worker's copy of a local or shared buffer starts."""
-        self.known: dict[Hashable, Array] = {kernel.task: self.workers[:, None] // kernel.threads}
+        self.known: _Values = {kernel.task: self.workers[:, None] // kernel.threads}
         """Variables and pure expressions, in the order of the blocks that first needed them."""
         if kernel.thread is not None:
             self.known[kernel.thread] = self.workers[:, None] % kernel.threads
-        self.passing: dict[Hashable, Array] = {}
+        self.passing: _Values = {}
         """The present statement's other expressions."""
         self.stmt = kernel.body[0]
 
     # Statements
 
-    def block(
-        self, body: Sequence[ir.Stmt], active: Array, bound: dict[Hashable, Array] | None = None
-    ) -> None:
+    def block(self, body: Sequence[ir.Stmt], active: Array, bound: _Values | None = None) -> None:
         if not active.any():
             return
         outer, depth = self.active, len(self.known)
@@ -107,9 +107,8 @@ class Lockstep:
     # Expressions
 
     def value(self, x: ir.Expr) -> Array:
-        if (found := self.known.get(x)) is not None or (found := self.passing.get(x)) is not None:
-            return found
-        found = (self.known if x.pure else self.passing)[x] = self.compute(x)
+        if (found := self.known.get(x)) is None and (found := self.passing.get(x)) is None:
+            found = (self.known if x.pure else self.passing)[x] = self.compute(x)
         return found
 
     def compute(self, x: ir.Expr) -> Array:
@@ -146,11 +145,8 @@ class Lockstep:
             if (stray := live & ((values < lo) | (values > hi))).any():
                 at = np.unravel_index(np.argmax(stray), stray.shape)
                 who, found = self.workers[at[0]], np.broadcast_to(values, stray.shape)[at]
-                raise Fault(
-                    "bounds",
-                    self.stmt,
-                    f"{self.launch.name(who)} is out of bounds at {found}: {claim} {lo} to {hi}",
-                )
+                problem = f"{self.launch.name(who)} is out of bounds at {found}: {claim} {lo} to {hi}"
+                raise Fault("bounds", self.stmt, problem)
 
     def places(self, buffer: ir.Buffer, index: ir.Expr, mask: ir.Expr | None) -> tuple[Array, Array]:
         """The elements of `memory[buffer]` that an access names, and which of them it touches."""
@@ -204,6 +200,7 @@ class Lockstep:
             else:
                 values = np.broadcast_to(self.value(arg), (count, arg.lanes))
                 operands.append(values if arg.lanes > 1 else values[:, 0])
+        pointers = [operand for operand in operands if isinstance(operand, _Pointers)]
         result = np.zeros((count, x.lanes), x.dtype.numpy)
         for rows in self.groups(intrinsic.collective):
             args = [operand[rows] for operand in operands]
@@ -215,12 +212,10 @@ class Lockstep:
                 who = self.launch.name(self.workers[rows[0]])
                 problem = f"the meaning of {intrinsic.name} failed for {who}: {error}"
                 raise Fault("intrinsic", self.stmt, problem) from error
-            for operand in operands:
-                if isinstance(operand, _Pointers):
-                    operand.settle(rows)
-        for operand in operands:
-            if isinstance(operand, _Pointers):
-                operand.report()
+            for pointer in pointers:
+                pointer.settle(rows)
+        for pointer in pointers:
+            pointer.report()
         return result
 
 
@@ -263,7 +258,5 @@ class _Pointers:
             lockstep.note_reads(self.memory.buffer, self.starts[rows], lockstep.workers[rows])
         if self.writes:
             places, rows = map(np.concatenate, zip(*self.writes, strict=True))
-            everything = np.ones(places.size, bool)
-            self.memory.note_writes(
-                lockstep.launch, lockstep.stmt, places, lockstep.workers[rows], everything
-            )
+            workers, everything = lockstep.workers[rows], np.ones(places.size, bool)
+            self.memory.note_writes(lockstep.launch, lockstep.stmt, places, workers, everything)

@@ -59,7 +59,8 @@ class Launch:
 class _Touches:
     """For each element, the latest reads or writes: by which range of workers, when and where."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, verb: str) -> None:
+        self.verb = verb
         self.first, self.last = np.full((2, size), _NOBODY, np.int64)
         self.when, self.where = np.zeros((2, size), np.int32)
 
@@ -98,7 +99,8 @@ class Memory:
 
     def watch(self, contended: bool) -> None:
         """Starts a launch. Only memory that it writes, and its workers share, can be raced for."""
-        self._touches = (_Touches(self.data.size), _Touches(self.data.size)) if contended else None
+        size = self.data.size
+        self._touches = (_Touches(size, "read"), _Touches(size, "wrote")) if contended else None
 
     def is_safe_to_read(self, places: Array) -> bool:
         """A quick test that passes most reads: they are written, and nobody else is writing."""
@@ -109,7 +111,7 @@ class Memory:
     def note_reads(self, launch: Launch, stmt: ir.Stmt, places: Array, workers: Array) -> None:
         if self._touches:
             reads, writes = self._touches
-            self._check(launch, stmt, places, workers, "reads", writes, "wrote")
+            self._check(launch, stmt, places, workers, "reads", writes)
             reads.note(launch, stmt, places, workers)
 
     def write(self, launch: Launch, stmt: ir.Stmt, places: Array, workers: Array, values: Array) -> None:
@@ -119,7 +121,7 @@ class Memory:
         self.bits[places] = bits
         self.note_writes(launch, stmt, places, workers, changes)
         if self._touches and (lost := self.bits[places] != bits).any():
-            self._check(launch, stmt, places[lost], workers[lost], "writes", self._touches[1], "wrote")
+            self._check(launch, stmt, places[lost], workers[lost], "writes", self._touches[1])
 
     def note_writes(
         self, launch: Launch, stmt: ir.Stmt, places: Array, workers: Array, changes: Array
@@ -127,32 +129,22 @@ class Memory:
         self.written[places] = True
         if self._touches:
             reads, writes = self._touches
-            self._check(launch, stmt, places, workers, "writes", reads, "read")
-            self._check(launch, stmt, places[changes], workers[changes], "writes", writes, "wrote")
+            self._check(launch, stmt, places, workers, "writes", reads)
+            self._check(launch, stmt, places[changes], workers[changes], "writes", writes)
             writes.note(launch, stmt, places, workers)
 
     def _check(
-        self,
-        launch: Launch,
-        stmt: ir.Stmt,
-        places: Array,
-        workers: Array,
-        does: str,
-        earlier: _Touches,
-        did: str,
+        self, launch: Launch, stmt: ir.Stmt, places: Array, workers: Array, does: str, earlier: _Touches
     ) -> None:
         rivals = earlier.rival(launch, places, workers)
         if (rivals != _NOBODY).any():
             at = np.argmax(rivals != _NOBODY)
             worker, rival, threads = workers[at], rivals[at], launch.kernel.threads
-            between = " with no barrier between" * int(worker // threads == rival // threads)
-            raise Fault(
-                "race",
-                stmt,
-                f"there is a race: {launch.name(worker)} {does} {self.element(places[at])}, which "
-                f"{launch.name(rival)} {did} at "
-                f"{launch.statements[earlier.where[places[at]]].source}{between}",
-            )
+            now = f"{launch.name(worker)} {does} {self.element(places[at])}"
+            before = f"{launch.name(rival)} {earlier.verb}"
+            source = launch.statements[earlier.where[places[at]]].source
+            between = " with no barrier between" if worker // threads == rival // threads else ""
+            raise Fault("race", stmt, f"there is a race: {now}, which {before} at {source}{between}")
 
     def element(self, place: int) -> str:
         index = np.unravel_index(place % self.buffer.size, self.buffer.shape)

@@ -39,8 +39,8 @@ def seeded_inputs(specs: Sequence[cc.TensorSpec], seed: int = 0) -> dict[str, Ar
 class _Net:
     """Writes nodes as a framework's exporter would: channels first, batch norms left in."""
 
-    def __init__(self, seed: int) -> None:
-        self.rng = np.random.default_rng(seed)
+    def __init__(self) -> None:
+        self.rng = np.random.default_rng(0)
         self.nodes: list[tuple[str, tuple[str, ...], str, dict[str, Any]]] = []
         self.constants: dict[str, Array] = {}
 
@@ -61,9 +61,7 @@ class _Net:
         bound = math.sqrt(3 * gain / fan_in)
         return self.uniform(shape, -bound, bound)
 
-    def conv(
-        self, x: str, channels: int, filters: int, size: int, stride: int = 1, *, groups: int = 1
-    ) -> str:
+    def conv(self, x: str, channels: int, filters: int, size: int, stride: int = 1, groups: int = 1) -> str:
         shape = (filters, channels // groups, size, size)
         weights = self.weights(shape, math.prod(shape[1:]), gain=1.5)
         y = self.node("Conv", x, weights, strides=[stride] * 2, pads=[size // 2] * 4, group=groups)
@@ -108,10 +106,8 @@ _MOBILENET = (  # expansion, filters, repeats, stride
 )
 
 
-def mobilenet_v2(
-    size: int = 224, *, width: float = 1.0, classes: int = 1000, batch: int = 1, seed: int = 0
-) -> onnx.ModelProto:
-    net = _Net(seed)
+def mobilenet_v2(size: int = 224, *, width: float = 1.0, classes: int = 1000) -> onnx.ModelProto:
+    net = _Net()
 
     def scaled(filters: int) -> int:
         return max(round(filters * width / 8) * 8, 8)
@@ -127,13 +123,11 @@ def mobilenet_v2(
             y = net.conv(y, wide, channels, 1)
             x = net.node("Add", x, y) if repeat else y
     x = net.classify(net.relu6(net.conv(x, channels, scaled(1280), 1)), scaled(1280), classes)
-    return net.finish("MobileNetV2", (batch, 3, size, size), x, (batch, classes))
+    return net.finish("MobileNetV2", (1, 3, size, size), x, (1, classes))
 
 
-def resnet18(
-    size: int = 224, *, width: int = 64, classes: int = 1000, batch: int = 1, seed: int = 0
-) -> onnx.ModelProto:
-    net, channels = _Net(seed), width
+def resnet18(size: int = 224, *, width: int = 64, classes: int = 1000) -> onnx.ModelProto:
+    net, channels = _Net(), width
     x = net.node("Relu", net.conv("x", 3, width, 7, 2))
     x = net.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     for filters in (width << stage for stage in range(4) for _ in range(2)):
@@ -143,14 +137,12 @@ def resnet18(
         x = net.node("Relu", net.node("Add", net.conv(y, filters, filters, 3), shortcut))
         channels = filters
     x = net.classify(x, channels, classes)
-    return net.finish("ResNet-18", (batch, 3, size, size), x, (batch, classes))
+    return net.finish("ResNet-18", (1, 3, size, size), x, (1, classes))
 
 
-def encoder(
-    tokens: int = 128, *, width: int = 384, heads: int = 12, layers: int = 2, seed: int = 0
-) -> onnx.ModelProto:
+def encoder(tokens: int = 128, *, width: int = 384, heads: int = 12, layers: int = 2) -> onnx.ModelProto:
     """The layers of a BERT, from embeddings to embeddings."""
-    net, x = _Net(seed), "x"
+    net, x = _Net(), "x"
 
     def split(y: str, order: list[int]) -> str:
         shape = net.constant([1, tokens, heads, width // heads], np.int64)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import statistics
 import timeit
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -57,16 +57,14 @@ class Profile:
     peak_gbytes: float | None
 
 
-def measure(
-    module: cc.Module, inputs: Mapping[str, Array], repeats: int | None = None, seconds: float = 1
-) -> Timing:
-    """After a first run to warm up: `repeats` runs, or else as many as take about `seconds`."""
+def measure(module: cc.Module, inputs: Mapping[str, Array], repeats: int | None = None) -> Timing:
+    """After a first run to warm up: `repeats` runs, or else as many as take about a second."""
     module.run(inputs)
     device, run = module.device, partial(module.run, inputs)
     if repeats is None and device.emulated:
         repeats = 1
     elif repeats is None:
-        repeats = min(max(int(seconds / timeit.timeit(run, number=1)), 3), 2000)
+        repeats = min(max(int(1 / timeit.timeit(run, number=1)), 3), 2000)
     if isinstance(module, cc.DynamicModule):  # the host takes part, so only its clock will do
         unit, times = "s", timeit.repeat(run, repeat=repeats, number=1)
     else:
@@ -77,7 +75,7 @@ def measure(
 
 
 def profile(module: cc.Module, inputs: Mapping[str, Array], repeats: int) -> Profile:
-    steps = module.executable.profile(module.arguments(inputs), repeats)
+    steps = module.executable.profile(module.arguments(inputs), min(repeats, 200))
     groups, unit = module.program.report.groups, module.executable.unit
     rated = unit == "s" and not module.device.emulated
     peaks = {x: peak_gflops(module, x) for x in sorted(set(map(_types, groups)))} if rated else {}
@@ -108,7 +106,7 @@ def peak_gflops(module: cc.Module, types: str) -> float:
         (weights,) = seeded_inputs([cc.TensorSpec("w", (n, n), cc.DType(right))]).values()
         return graph.input("x", (n, n), left) @ weights
 
-    return _best(module, product, (384, 768, 1536, 3072, 6144), lambda group: group.flops)[0]
+    return max(_rates(module, product, (384, 768, 1536, 3072, 6144), lambda group: group.flops))
 
 
 def peak_gbytes(module: cc.Module) -> float:
@@ -123,16 +121,16 @@ def peak_gbytes(module: cc.Module) -> float:
     machine = module.target.machine
     room = min(machine.max_buffer_bytes, machine.max_total_bytes // 4)
     sizes = [rows for rows in (256, 4096, 16384) if rows * 4096 * 4 <= room] or [room // 16384]
-    return max(_best(module, x, sizes, lambda group: group.nbytes)[1] for x in (summed, shifted))
+    return max(_rates(module, x, sizes, lambda group: group.nbytes)[-1] for x in (summed, shifted))
 
 
-def _best(
+def _rates(
     module: cc.Module,
     build: Callable[[cc.Graph, int], cc.Value],
     sizes: Iterable[int],
     work: Callable[[cc.GroupReport], int],
-) -> Sequence[float]:
-    """Billions of `work` a second: the best over growing sizes, and that of the largest."""
+) -> list[float]:
+    """Billions of `work` a second, for growing sizes."""
     rates = []
     for size in sizes:
         graph = cc.Graph()
@@ -144,4 +142,4 @@ def _best(
         rates.append(sum(map(work, probe.program.report.groups)) / seconds / 1e9)
         if seconds > _LONG_ENOUGH:
             break
-    return max(rates), rates[-1]
+    return rates

@@ -115,12 +115,8 @@ def verify(
     outputs = dict(named(module.outputs, module.run(arrays)))
     reference = reference or best_reference(model)
     expected = dict(named(module.outputs, expected_outputs(model, arrays, reference)))
-    errors = {
-        name: relative_error(outputs[name], expected[name])
-        if name in outputs and name in expected
-        else np.inf
-        for name in outputs | expected
-    }
+    errors = dict.fromkeys(outputs | expected, np.inf)
+    errors |= {name: relative_error(outputs[name], expected[name]) for name in outputs.keys() & expected}
     if tolerance is None:
         parts = module.modules.values() if isinstance(module, cc.DynamicModule) else [module]
         workloads = " ".join(x.workload for part in parts for x in part.program.report.groups)

@@ -12,7 +12,7 @@ import typer
 
 import core_compiler as cc
 
-from . import demo, diagnose, export, models, plugins, tune
+from . import demo, deploy, diagnose, models, plugins, tune
 
 app = typer.Typer(
     help="Compile, run and inspect models, and make and test targets.",
@@ -24,7 +24,7 @@ app = typer.Typer(
 _PANELS = {
     "Getting started": (demo.demo, plugins.targets, plugins.doctor),
     "Models": (models.compile, models.run, models.bench, diagnose.explain, diagnose.verify, tune.tune),
-    "Deploying": (export.export, export.fetch),
+    "Deploying": (deploy.export, deploy.fetch),
     "Writing a target": (plugins.new_target, plugins.test),
 }
 for _panel, _commands in _PANELS.items():

@@ -55,9 +55,8 @@ def demo(
                 failed[str(each)] = str(error)
     ok = not failed and all(result.error <= _TOLERANCE for result in results)
     if json:
-        output.print_json(
-            {"results": results, "failed": failed, "passed_over": passed_over}, ok=ok, reference=reference
-        )
+        report = {"results": results, "failed": failed, "passed_over": passed_over}
+        output.print_json(report, ok=ok, reference=reference)
     else:
         print(f"MobileNetV2 with seeded weights, 1x3x{size}x{size}, fp32, checked by {reference}\n")
         output.table(("target", ">compile", ">run", ">error", "", "device"), map(_row, results))
@@ -82,7 +81,8 @@ def _trial(model: object, target: cc.Target, inputs: dict[str, cc.Array], expect
 
 
 def _row(x: _Result) -> tuple[str, ...]:
-    run = output.duration(x.run_seconds) if x.run_seconds else "emulated" if x.emulated else ""
+    untimed = "emulated" if x.emulated else ""
+    run = output.duration(x.run_seconds) if x.run_seconds else untimed
     verdict = "right" if x.error <= _TOLERANCE else "WRONG"
     return x.target, output.duration(x.compile_seconds), run, f"{x.error:.0e}", verdict, x.device
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
     from ..timing import Profile
 
+_FIGURES = ("min", "mean", "max")
+
 
 def compile(
     model: options.Model,
@@ -73,13 +75,8 @@ def run(
         return
     source = "" if inputs else f", with inputs from seed {seed}"
     print(f"Ran on {device.description}{' (emulated)' * device.emulated}{source}.")
-    output.table(
-        ("output", "type", ">min", ">mean", ">max"),
-        (
-            (x["name"], f"{x['dtype']}{x['shape']}", *(f"{x[k]:.6g}" for k in ("min", "mean", "max")))
-            for x in summaries
-        ),
-    )
+    rows = ((x["name"], f"{x['dtype']}{x['shape']}", *(f"{x[k]:.6g}" for k in _FIGURES)) for x in summaries)
+    output.table(("output", "type", *(f">{figure}" for figure in _FIGURES)), rows)
 
 
 def _summary(name: str, array: Array) -> dict[str, Any]:
@@ -87,7 +84,7 @@ def _summary(name: str, array: Array) -> dict[str, Any]:
 
     values = array.astype(np.float64) if array.size else np.array(np.nan)
     with np.errstate(all="ignore"):
-        figures = {key: float(getattr(values, key)()) for key in ("min", "mean", "max")}
+        figures = {key: float(getattr(values, key)()) for key in _FIGURES}
     return {"name": name, "dtype": array.dtype.name, "shape": list(array.shape), **figures}
 
 
@@ -114,7 +111,7 @@ def bench(
     module = options.module_of(model, target, shape, precision, records, remote)
     arrays = options.inputs_of(inputs, module.inputs, seed)
     whole = timing.measure(module, arrays, repeats)
-    kernels = timing.profile(module, arrays, min(whole.runs, 200)) if profile else None
+    kernels = timing.profile(module, arrays, whole.runs) if profile else None
     if json:
         output.print_json(whole, target=str(module.target), profile=kernels)
         return

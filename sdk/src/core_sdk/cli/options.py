@@ -68,9 +68,10 @@ def inputs_of(files: Sequence[str] | None, specs: Sequence[cc.TensorSpec], seed:
 
 def is_compiled(path: Path, *compile_options: object) -> bool:
     """Whether `path` is a saved module, to which no option for compiling can apply."""
-    if path.suffix.lower() == ".ccm" and any(compile_options):
+    compiled = path.suffix.lower() == ".ccm"
+    if compiled and any(compile_options):
         raise typer.BadParameter(f"{path} is compiled already; drop the options for compiling it")
-    return path.suffix.lower() == ".ccm"
+    return compiled
 
 
 def module_of(
@@ -84,15 +85,9 @@ def module_of(
     """A saved module, loaded, or a model, compiled."""
     if is_compiled(path, target, shapes, precision, records):
         return cc.load(path, remote=remote)
+    target, fixed = DEFAULT_TARGET if target is None else target, shapes_of(shapes)
     with output.working(f"Compiling {path.name}"):
-        return cc.compile(
-            path,
-            DEFAULT_TARGET if target is None else target,
-            shapes=shapes_of(shapes),
-            precision=precision,
-            records=records,
-            remote=remote,
-        )
+        return cc.compile(path, target, shapes=fixed, precision=precision, records=records, remote=remote)
 
 
 def check_destination(destination: Path, *sources: Path | None) -> None:

@@ -37,16 +37,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         right = heading.startswith(">")
         grid.add_column(heading.lstrip(">"), justify="right" if right else "left", overflow="fold")
     for row in rows:
-        grid.add_row(*(printable(str(cell)) for cell in row))
+        grid.add_row(*(text if text.isprintable() else repr(text) for text in map(str, row)))
     width = None if sys.stdout.isatty() else 1000
     console = Console(markup=False, emoji=False, highlight=False, width=width)
     with console.capture() as captured:
         console.print(grid)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
 
 
 def duration(amount: float, unit: str = "s") -> str:

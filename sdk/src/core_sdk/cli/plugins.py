@@ -55,19 +55,8 @@ def doctor(json: options.Json = False) -> None:
     if json:
         output.print_json(found, ok=found.ok)
     else:
-        output.table(
-            ("plugin", "distribution", "version", f"API (the core has {found.api})", "state"),
-            (
-                (
-                    x.name,
-                    x.distribution,
-                    x.version,
-                    "{} to {}".format(*x.api) if isinstance(x.api, tuple) and x.api[1:] else "unknown",
-                    "broken" if x.problem else "loaded",
-                )
-                for x in found.plugins
-            ),
-        )
+        headings = ("plugin", "distribution", "version", f"API (the core has {found.api})", "state")
+        output.table(headings, map(_plugin_row, found.plugins))
         print()
         devices = ((x.kind, (x.device or "none") + " (emulated)" * x.emulated) for x in found.targets)
         output.table(("target", "device"), devices)
@@ -77,6 +66,11 @@ def doctor(json: options.Json = False) -> None:
         if not found.findings:
             print("Nothing is wrong.")
     raise typer.Exit(0 if found.ok else 1)
+
+
+def _plugin_row(x: cc.Plugin) -> tuple[object, ...]:
+    api = "{} to {}".format(*x.api) if isinstance(x.api, tuple) and len(x.api) > 1 else "unknown"
+    return x.name, x.distribution, x.version, api, "broken" if x.problem else "loaded"
 
 
 def new_target(

@@ -58,9 +58,8 @@ def export(
     name = _c_name(name, model)
     _check_folder(folder, name)
     linker = Compiler.given(compiler) if compiler is not None else None
-    choose = cc.records.chooser(Path(records), target) if records is not None else None
     exporter = _Exporter(codegen, name)
-    lowering = cc.lower(model, target, shapes=shapes, precision=precision, choose=choose)
+    lowering = cc.lower(model, target, shapes=shapes, precision=precision, records=records)
     program = lowering.build(exporter)
     library, notes = exporter.library, []
 
@@ -134,24 +133,18 @@ def _check_folder(folder: Path, name: str) -> None:
     if folder.exists() and not folder.is_dir():
         raise cc.FileError(f"cannot export to {folder}: it is not a folder")
     header = folder / f"{name}.h"
-    if not (header.is_file() and header.read_bytes().startswith(_SIGNATURE)):
-        for key in (
-            header.name,
-            f"{name}.o",
-            f"{name}.weights",
-            f"lib{name}.so",
-            f"lib{name}.dylib",
-            f"{name}_example",
-        ):
-            if (folder / key).exists():
-                raise cc.FileError(
-                    f"{folder / key} is not from an export, and would be replaced; "
-                    "choose another folder or --name"
-                )
+    if header.is_file() and header.read_bytes().startswith(_SIGNATURE):
+        return
+    for pattern in ("{}.h", "{}.o", "{}.weights", "lib{}.so", "lib{}.dylib", "{}_example"):
+        if (path := folder / pattern.format(name)).exists():
+            raise cc.FileError(
+                f"{path} is not from an export, and would be replaced; choose another folder or --name"
+            )
 
 
 def _linked_names(name: str, triple: str) -> tuple[str, str]:
-    return (f"lib{name}.{'dylib' if re.search('darwin|apple|macos', triple) else 'so'}", f"{name}_example")
+    suffix = "dylib" if re.search("darwin|apple|macos", triple) else "so"
+    return f"lib{name}.{suffix}", f"{name}_example"
 
 
 def _linked(linker: Compiler, made: Mapping[str, bytes], name: str, triple: str) -> dict[str, bytes]:

@@ -20,9 +20,7 @@ from core_compiler import Array
 from .codegen import LIBRARY
 from .toolchain import features_of, usable_cores
 
-_STEP = np.dtype(
-    [(name, np.int64) for name in ("kernel", "first_arg", "tasks", "claimed", "done", "finished_ns")]
-)
+_STEP = [(name, np.int64) for name in ("kernel", "first_arg", "tasks", "claimed", "done", "finished_ns")]
 """`Step` in runner.c."""
 
 

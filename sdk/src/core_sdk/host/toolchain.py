@@ -33,8 +33,9 @@ def describe_host(options: HostOptions) -> cc.Machine:
     features = features_of(options.march)
     x86 = "__SSE2__" in _macros()
     vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
+    version = _macros()["__VERSION__"].strip('"')
     return cc.Machine(
-        name=f"{options.march}, C compiler {_macros()['__VERSION__'].strip(chr(34))}",
+        name=f"{options.march}, C compiler {version}",
         cores=options.num_cores or usable_cores(),
         features=features,
         vector_bytes=vector_bytes,

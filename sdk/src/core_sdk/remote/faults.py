@@ -67,11 +67,12 @@ def signalled(name: str, number: int, where: str, log: str, timeout: int) -> cc.
 
 
 def whereabouts(program: cc.Program, step: int) -> str:
-    for group in program.report.groups:
-        if step in group.steps and len(program.plan.steps) == program.report.groups[-1].steps[-1] + 1:
+    steps, groups = program.plan.steps, program.report.groups
+    if step >= len(steps):
+        return "outside any kernel"
+    where = f"in kernel {steps[step].kernel}"
+    for group in groups:
+        if step in group.steps and len(steps) == groups[-1].steps[-1] + 1:
             nodes = f", from {', '.join(map(repr, group.nodes))}" if group.nodes else ""
-            kernel = program.plan.steps[step].kernel
-            return f"in kernel {kernel} ({group.implementation} for {group.workload}{nodes})"
-    if step < len(program.plan.steps):
-        return f"in kernel {program.plan.steps[step].kernel}"
-    return "outside any kernel"
+            return f"{where} ({group.implementation} for {group.workload}{nodes})"
+    return where

@@ -91,9 +91,9 @@ class Emulator:
 
     def loader(self, first: str | None = None) -> list[str]:
         """What starts a program with this sysroot and these libraries, or those in `first`."""
-        folders = [*filter(None, [first]), *map(str, self.libraries)]
         if not self.sysroot:
             return []
+        folders = [str(folder) for folder in (first, *self.libraries) if folder]
         loaders = sorted(self.sysroot.glob("lib*/ld-linux*.so*"))
         if not loaders:
             raise cc.DeviceError(f"the sysroot {self.sysroot} has no dynamic loader in lib/")

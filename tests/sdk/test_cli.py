@@ -192,6 +192,11 @@ def test_nan_is_never_close_to_a_number():
     assert verify.relative_error(np.array([np.nan, 1]), np.array([np.nan, 1])) == 0
 
 
+@pytest.mark.parametrize("size", [1e-200, 1e200])
+def test_an_error_shows_at_any_magnitude(size):
+    assert verify.relative_error(np.array([3 * size]), np.array([2 * size])) == pytest.approx(0.5)
+
+
 def test_demo(sdk):
     result = sdk("demo", "-t", "llvm", "--size", 32, "--json")
     (row,) = result.json["results"]

@@ -60,8 +60,10 @@ def relative_error(found: Array, expected: Array) -> float:
         finite = np.isfinite(found) & np.isfinite(expected)
         if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
             return np.inf
-        gap = np.linalg.norm(found[finite] - expected[finite])
-        return float(gap and gap / np.linalg.norm(expected[finite]))
+        unit = np.abs(expected[finite]).max(initial=0) or 1  # keeps the squares in range
+        found, expected = found[finite] / unit, expected[finite] / unit
+        gap = np.linalg.norm(found - expected)
+        return float(gap and gap / np.linalg.norm(expected))
 
 
 def best_reference(model: object) -> Reference:

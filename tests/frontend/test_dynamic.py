@@ -99,6 +99,7 @@ AFTER_PICKING = {
     "elementwise": "a = Mul(rows, rows) y = Add(a, row)",
     "reductions": "a = ReduceMax(rows, zero) b = ReduceSum(rows, zero) y = Max(a, b)",
     "rows": "a = MatMul(rows, w) b = Softmax(a) y = ReduceMean<keepdims=0>(b, one)",
+    "no bias": 'y = Gemm(rows, w, "")',
     "concat": "a = Concat<axis=0>(rows, x, rows) y = Concat<axis=1>(a, a)",
     "views": "a = Transpose(rows) b = Unsqueeze(a, zero) y = Slice(b, one, three, two)",
     "reshape": "a = Reshape(rows, flat) y = Slice(a, two, ten)",
@@ -117,7 +118,7 @@ def picks(*thresholds):
 
 @pytest.mark.parametrize("name", AFTER_PICKING)
 def test_one_program_serves_every_size_that_data_gives(name):
-    feeds = picks(0, 1, -99, 4, *[99] * (name != "rows"))
+    feeds = picks(0, 1, -99, 4, *[99] * (name not in ("rows", "no bias")))
     module = check(PICK + AFTER_PICKING[name], feeds, row=real(4), w=real(4, 3), **NUMBERS)
     assert not isinstance(module, cc.DynamicModule) or len(module.modules) == 1
 

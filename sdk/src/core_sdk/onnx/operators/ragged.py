@@ -226,9 +226,9 @@ def along_another_axis(n: Call, x: Ragged, *others: Any, axis: int, **attrs: Any
 )
 def item_by_item(n: Call, x: Ragged, *others: Any, **attrs: Any) -> Any:
     mixes = attrs.get("transa") or n.outputs > 1 or x.rank < 2
-    if x.axis or mixes or (n.op in ("Gemm", "MatMul") and n.plain(others[-1]).rank > 2):
+    if x.axis or mixes or (n.op == "MatMul" and n.plain(others[0]).rank > 2):
         return NotImplemented
-    if n.op == "Gemm" and others[1:] and math.prod(n.plain(others[1]).shape[:-1]) > 1:
+    if n.op == "Gemm" and any(math.prod(n.plain(bias).shape[:-1]) > 1 for bias in others[1:] if bias):
         return NotImplemented
     y = _ordinary(n, x, *others, **attrs)
     return x.holding(y[0] if isinstance(y, tuple) else y)

@@ -3,7 +3,8 @@
     python benchmarks/models.py resnet50        # exports the model, and prints its path
     python examples/classify.py MODEL.onnx PHOTO.jpg [TARGET]
 
-It needs Pillow, and huggingface_hub for the names of the classes.
+It needs `pip install pillow huggingface_hub`, the second for the names of the classes. Exporting the
+model also needs `pip install torch transformers`.
 """
 
 import json
@@ -28,8 +29,8 @@ def prepared(photo):
 
 
 def main(model, photo, target="llvm"):
-    module = cc.compile(model, target)
-    (logits,) = module.run({"x": prepared(photo)})
+    image = prepared(photo)
+    (logits,) = cc.compile(model, target).run({"x": image})
     config = Path(hf_hub_download("microsoft/resnet-50", "config.json"))
     labels = json.loads(config.read_bytes())["id2label"]
     odds = np.exp(logits[0] - logits.max())
@@ -38,4 +39,9 @@ def main(model, photo, target="llvm"):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
+    try:
+        main(*sys.argv[1:])
+    except (cc.Error, OSError) as error:
+        sys.exit(f"error: {error}")

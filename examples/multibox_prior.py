@@ -84,7 +84,7 @@ def ssd300(classes=21, thinning=1):
 if __name__ == "__main__":
     graph = ssd300()
     image = np.random.default_rng(1).random((1, 300, 300, 3), np.float32)
-    for target in sys.argv[1:] or ["opencl", "llvm"]:
+    for target in sys.argv[1:] or ["llvm"]:
         _, boxes, scores = cc.compile(graph, target).run({"image": image})
         best = scores[0].max(axis=1).argmax()
         print(f"{target}: of {boxes.shape[1]} boxes, the surest is {boxes[0, best].round(4)}")

@@ -23,4 +23,4 @@ class Device(host.HostDevice):
 
     def __init__(self, target: cc.Target) -> None:
         super().__init__(target)  # raise cc.DeviceError here if the hardware is absent
-        self.description = f"{{ cookiecutter.name }} on {self.description}"
+        self.description = f"a stand-in for the hardware, {self.description}"

@@ -99,6 +99,8 @@ CASES = {
         conv((1, 9, 7, 6), 12, 3, stride=2, groups=6),
         conv((1, 5, 5, 16), 16, 3, pad=1, groups=16, dtype="float16"),
         conv((1, 9, 8, 2), 2, 7, pad=3, groups=2),
+        conv((1, 5, 6, 8), 16, 3, pad=1, groups=2, dtype="float16"),
+        conv((1, 5, 5, 6), 4, 3, stride=2, pad=1, groups=2, dtype="uint8", fill=3),
     ],
     "pool.gpu": [
         model(lambda x: ops.pool(x, window=ops.Window.square(3, 2, 1), kind="max"), (2, 9, 7, 4)),

@@ -5,10 +5,12 @@ The taps are unrolled, so that neighbouring pixels share the loads that they hav
 
 import math
 from collections.abc import Iterator
+from functools import reduce
 from itertools import product
 
 import core_compiler as cc
 from core_compiler import ir
+from core_compiler.ir import Expr, Index
 
 from .launches import block_sizes, spread, widest
 from .tiles import ceil_div
@@ -19,13 +21,17 @@ _MOST_TERMS = 3200
 _PATCHES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (1, 7), (4, 4), (2, 7))
 
 
+def _group(w: cc.Workload) -> tuple[int, int]:
+    """The channels and the filters in each group."""
+    return (w.inputs[1].shape[-2], w.shape[-1] // w.attrs["groups"]) if w.op == "conv" else (1, 1)
+
+
 def refusal(w: cc.Workload) -> str | None:
-    taps = math.prod(w.attrs["window"].size)
-    if w.op == "conv" and w.inputs[1].shape[-2] * w.shape[-1] // w.attrs["groups"] > 16:
+    taps, (channels, filters) = math.prod(w.attrs["window"].size), _group(w)
+    if channels * filters > (64 if w.attrs.get("groups", 1) > 1 else 16) or channels > 16:
         return "a group has enough channels to be a matrix product"
-    if w.op == "conv" and taps * w.inputs[1].shape[-2] > 4 * _MOST_TAPS:
-        return "the window is too large to unroll"
-    return "the window is too large to unroll" if w.op == "pool" and taps > _MOST_TAPS else None
+    most = _MOST_TAPS * (4 if w.op == "conv" else 1)
+    return "the window is too large to unroll" if taps * channels > most else None
 
 
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
@@ -33,11 +39,12 @@ def _space(w: cc.Workload) -> Iterator[cc.Config]:
     machine, dtype = w.target.machine, w.inputs[0].dtype
     assert isinstance(w.definition, cc.Compute)
     terms, has_rows = math.prod(w.definition.extents), len(w.shape) > 3 and w.shape[-3] > 1
+    channels, filters = _group(w)
     shapes = [
         (lanes, height, width)
         for lanes in (1, 2, 4, 8)
         for height, width in _PATCHES
-        if lanes <= widest(w.shape[-1], dtype)
+        if lanes <= widest(filters if channels > 1 else w.shape[-1], dtype)
         and width <= w.shape[-2]
         and (height == 1 or has_rows)
         and lanes * height * width <= 64
@@ -65,20 +72,30 @@ def _build(k: ir.Builder, w: cc.Workload, lanes: int, height: int, width: int, t
     reduction = definition.reduction
     patch = (*(1,) * len(w.shape), height, width, lanes)[-len(w.shape) :]
     for origin in spread(k, [ceil_div(n, size) for n, size in zip(w.shape, patch, strict=True)], threads):
-        channel = origin[-1] * lanes + ir.lane(lanes)
-        corner = [at * size for at, size in zip(origin[:-1], patch, strict=False)]
-        pixels = list(
-            product(
-                *(ir.as_index([at + n for n in range(size)]) for at, size in zip(corner, patch, strict=False))
-            )
-        )
+        first = origin[-1] * lanes
+        pixels = [
+            tuple(at * size + n for at, size, n in zip(origin, patch, offsets, strict=False))
+            for offsets in product(*map(range, patch[:-1]))
+        ]
         totals = [reduction.identity(definition.dtype)] * len(pixels)
         # A pixel past the edge reads only what the window's own test of the padding lets it.
-        for tap in product(*map(range, reduction.extents)):
-            terms = [definition.term(ir.as_index((*pixel, channel, *tap))) for pixel in pixels]
-            totals = [k.let(reduction.combine(*pair)) for pair in zip(totals, terms, strict=True)]
+        for tap in product(*map(range, w.attrs["window"].size)):
+            for n, pixel in enumerate(pixels):
+                totals[n] = k.let(reduce(reduction.combine, _terms(w, pixel, tap, first, lanes), totals[n]))
         for pixel, total in zip(pixels, totals, strict=True):
-            w.store(k, (*pixel, channel), total, ir.inside(pixel, w.shape[:-1]))
+            w.store(k, (*pixel, first + ir.lane(lanes)), total, ir.inside(pixel, w.shape[:-1]))
+
+
+def _terms(w: cc.Workload, pixel: Index, tap: cc.Shape, first: Expr, lanes: int) -> list[Expr]:
+    """What one tap adds to some neighbouring results. A group's channels are read as one vector."""
+    assert isinstance(w.definition, cc.Compute)
+    (channels, filters), results = _group(w), first + ir.lane(lanes)
+    if channels == 1:
+        return [w.definition.term(ir.as_index((*pixel, results, *tap, *[0] * (w.op == "conv"))))]
+    x, weights = w.inputs
+    group = first // filters * channels + ir.lane(channels)
+    values = ir.splat(w.attrs["window"].read(x, pixel, tap, group, w.attrs["fill"]).cast(w.dtype), channels)
+    return [ir.lanes_of(values, c) * weights[(*tap, c, results)].cast(w.dtype) for c in range(channels)]
 
 
 depthwise = cc.Schedule("conv.gpu.depthwise", _build, _space)

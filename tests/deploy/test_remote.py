@@ -202,6 +202,8 @@ def test_the_architecture_is_checked(ssh):
     other = AARCH64 if os.uname().machine == "x86_64" else "llvm -mtriple=x86_64-linux-gnu"
     with pytest.raises(cc.DeviceError, match=f"ssh://board is Linux on {os.uname().machine}"):
         check(cc.compile(dense(), other, remote=ssh()))
+    with pytest.raises(cc.DeviceError, match="so its launcher must emulate"):
+        check(cc.compile(dense(), other, remote=ssh(launcher="env")))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 import core_compiler as cc
-from core_sdk import host, tensorfiles, verify
+from core_sdk import agreement, host, tensorfiles
 
 A, B = np.float32([[1, 2, 3]]), np.float32([[10, 20, 40]])
 HOSTILE = "[bold]</title><script>alert(1)</script>\x1b[2J"
@@ -132,6 +132,21 @@ def test_explain_gives_fates_ir_and_source(sdk, model):
     assert sdk("explain", "saved.ccm", "--json").json == sdk("explain", model, "--json").json
 
 
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        ("run m.onnx -t llvm -mcpu=haswell", '-t "llvm -mcpu=haswell"'),
+        ("run m.onnx --input in.npz --remote pi@board", "ssh://USER@HOST"),
+        ("verify m.ccm", "the model that it came from"),
+        ("explain m.ccm --ir", "the model that it came from"),
+        ("tune m.ccm --trials 1 --records r.jsonl", "the model that it came from"),
+    ],
+)
+def test_a_slip_gets_the_way_out(sdk, difference, command, advice):
+    result = sdk(*command.split())
+    assert result.status and advice in " ".join(result.err.replace("│", "").split())
+
+
 def test_a_models_names_stay_text(sdk):
     write_model("g (float[3] x) => (float[3] y) { y = Relu(x) }")
     proto = onnx.load("m.onnx")
@@ -188,13 +203,13 @@ def test_verify_agrees_with_each_reference(sdk, model, reference):
 
 
 def test_nan_is_never_close_to_a_number():
-    assert verify.relative_error(np.array([np.nan, 1]), np.array([0, 1])) == np.inf
-    assert verify.relative_error(np.array([np.nan, 1]), np.array([np.nan, 1])) == 0
+    assert agreement.relative_error(np.array([np.nan, 1]), np.array([0, 1])) == np.inf
+    assert agreement.relative_error(np.array([np.nan, 1]), np.array([np.nan, 1])) == 0
 
 
 @pytest.mark.parametrize("size", [1e-200, 1e200])
 def test_an_error_shows_at_any_magnitude(size):
-    assert verify.relative_error(np.array([3 * size]), np.array([2 * size])) == pytest.approx(0.5)
+    assert agreement.relative_error(np.array([3 * size]), np.array([2 * size])) == pytest.approx(0.5)
 
 
 def test_demo(sdk):

@@ -7,7 +7,7 @@ import pytest
 
 import core_compiler as cc
 from core_compiler import ir, ops
-from core_sdk import conformance, host
+from core_sdk import conformance, host, verify
 from core_sdk.cfamily import CDialect
 from core_sdk.conformance.case import Sample
 
@@ -214,6 +214,21 @@ def test_verify_names_the_first_kernel_that_diverges(sdk, install, model):
     assert verdict.status == 1 and kernel["implementation"] == "matmul.planted"
     assert any(node.startswith("gelu") for node in kernel["nodes"])
     assert "is the first to diverge" in sdk("verify", model, "-t", "planted").out
+
+
+def test_the_wide_tolerance_of_a_quantised_model_hides_no_wrong_kernel(install):
+    def build(k, w):
+        for index in k.parallel(*w.shape):
+            w.store(k, index, cc.default_schedule.element(k, w.definition, index) * 1.01)
+
+    install(plugin(cc.Schedule("matmul.planted", build)))
+    graph = cc.Graph()
+    x = graph.input("x", (8, 8))
+    graph.output("y", x @ x)
+    graph.output("steps", ops.cast(x, dtype="int8"))
+    assert verify.verify(graph, "llvm").ok
+    verdict = verify.verify(graph, "planted")
+    assert max(verdict.errors.values()) < verdict.tolerance and verdict.divergence
 
 
 def test_verify_tells_a_wrong_pass_from_a_wrong_kernel(sdk, install, model):

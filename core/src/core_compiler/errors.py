@@ -50,5 +50,5 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
     if near := difflib.get_close_matches(word, known, n=3):
         return f"Did you mean {' or '.join(map(repr, near))}?"
-    more = ", ..." if len(known) > 20 else ""
+    more = f" and {len(known) - 20} more" if len(known) > 20 else ""
     return f"Choose from: {', '.join(known[:20])}{more}." if known else "There are none."

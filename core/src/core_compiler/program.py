@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -90,6 +91,11 @@ class GroupReport:
     steps: tuple[int, ...]
     flops: int
     nbytes: int
+
+    @property
+    def dtypes(self) -> list[str]:
+        """Those that `workload` names: each operand's, and last the result's."""
+        return re.findall(r"(\w+)\[", self.workload)
 
 
 @dataclass(frozen=True)

@@ -164,4 +164,5 @@ def _explain(kind: TargetKind, problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         known = (f"-{_spelt(name)}" for name in kind.options.model_fields)
         return f"there is no option {option}. {suggest(option, known)}"
-    return f"{option}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{option}: {message}{'.' * (not message.endswith(('.', '?')))}"

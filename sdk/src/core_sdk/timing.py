@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import statistics
 import timeit
 from collections.abc import Callable, Iterable, Mapping
@@ -95,7 +94,7 @@ def _types(group: cc.GroupReport) -> str:
     """The operand types of the product whose peak a group is held to."""
     if set(_PRODUCTS).isdisjoint(group.ops):
         return "float32"
-    return " x ".join(dict.fromkeys(re.findall(r"(\w+)\[", group.workload)[:2]))
+    return " x ".join(dict.fromkeys(group.dtypes[:2]))
 
 
 def peak_gflops(module: cc.Module, types: str) -> float:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -14,6 +13,7 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import Array
 
+from .agreement import relative_error
 from .probe import Probe
 from .samples import seeded_inputs
 from .tensorfiles import named
@@ -22,6 +22,8 @@ Reference: TypeAlias = Literal["onnxruntime", "onnx", "definitions"]
 
 _TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2}
 _FLOAT32 = 1e-4
+_QUANTISED = 5e-2
+"""A value next to a tie may round the other way than in the reference, and later layers spread that step."""
 
 
 @dataclass(frozen=True)
@@ -51,27 +53,16 @@ class Verdict:
         return self.cause is None
 
 
-def relative_error(found: Array, expected: Array) -> float:
-    """‖found - expected‖ / ‖expected‖. It is infinite unless shapes, NaNs and infinities agree."""
-    if np.shape(found) != np.shape(expected):
-        return np.inf
-    with np.errstate(all="ignore"):
-        found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
-        finite = np.isfinite(found) & np.isfinite(expected)
-        if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
-            return np.inf
-        unit = np.abs(expected[finite]).max(initial=0) or 1  # keeps the squares in range
-        found, expected = found[finite] / unit, expected[finite] / unit
-        gap = np.linalg.norm(found - expected)
-        return float(gap and gap / np.linalg.norm(expected))
-
-
 def best_reference(model: object) -> Reference:
     """ONNX Runtime if it is installed, since the `onnx` package's own evaluator is slow."""
     is_onnx = str(model).lower().endswith(".onnx") if _is_path(model) else hasattr(model, "opset_import")
     if not is_onnx:
         return "definitions"
-    return "onnxruntime" if importlib.util.find_spec("onnxruntime") else "onnx"
+    return "onnxruntime" if _has_onnxruntime() else "onnx"
+
+
+def _has_onnxruntime() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
 
 
 def _is_path(model: object) -> bool:
@@ -96,9 +87,8 @@ def expected_outputs(model: Any, inputs: Mapping[str, Array], reference: Referen
             session = runtime.InferenceSession(source, options, ["CPUExecutionProvider"])
         return list(session.run(None, dict(inputs)))
     except Exception as error:  # neither has one type for its errors
-        raise cc.ModelError(
-            f"the reference {reference} cannot run this model ({error}); try another --reference"
-        ) from None
+        advice = "try another --reference" if _has_onnxruntime() else "pip install onnxruntime"
+        raise cc.ModelError(f"the reference {reference} cannot run this model ({error}); {advice}") from None
 
 
 def verify(
@@ -119,23 +109,25 @@ def verify(
     expected = dict(named(module.outputs, expected_outputs(model, arrays, reference)))
     errors = dict.fromkeys(outputs | expected, np.inf)
     errors |= {name: relative_error(outputs[name], expected[name]) for name in outputs.keys() & expected}
+    parts = module.modules.values() if isinstance(module, cc.DynamicModule) else [module]
+    groups = [group for part in parts for group in part.program.report.groups]
+    quantised = any(group.dtypes[-1] in ("int8", "uint8") for group in groups)
     if tolerance is None:
-        parts = module.modules.values() if isinstance(module, cc.DynamicModule) else [module]
-        workloads = " ".join(x.workload for part in parts for x in part.program.report.groups)
-        tolerance = _tolerance(re.findall(r"(\w+)\[", workloads))
+        tolerance = max(_tolerance(x for group in groups for x in group.dtypes), _QUANTISED * quantised)
 
     cause = divergence = None
-    if max(errors.values(), default=0) > tolerance:
+    failed = max(errors.values(), default=0) > tolerance
+    if failed or quantised:  # So wide a tolerance could hide a wrong kernel.
         options["shapes"] = {name: array.shape for name, array in arrays.items()}
         try:
             probe = Probe(cc.lower(model, module.target, **options))
         except cc.ModelError as error:
-            cause = f"the kernel at fault cannot be found: {error}"
+            cause = f"the kernel at fault cannot be found: {error}" if failed else None
         else:
             probe.run(module.device, arrays)
             if divergence := _first_divergence(probe):
                 cause = f"kernel {divergence.number} is the first to diverge: {divergence.problem}"
-            else:
+            elif failed:
                 cause = _blame(model, probe, arrays, list(expected.values()), tolerance)
     device = module.device
     where = str(module.target), device.description, device.emulated

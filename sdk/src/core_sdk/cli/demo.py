@@ -39,7 +39,7 @@ def demo(
 
     chosen, passed_over = (list(map(cc.Target.parse, target)), {}) if target else _local()
     if not chosen:
-        reasons = "".join(f"; {name}: {why}" for name, why in passed_over.items())
+        reasons = "".join(f"; {name}: {why.rstrip('.')}" for name, why in passed_over.items())
         raise cc.TargetError(f"no installed target has a device here{reasons}. See `sdk targets`")
     results, failed = [], {}
     with output.working("Running the reference") as say:
@@ -69,12 +69,12 @@ def demo(
 
 def _trial(model: object, target: cc.Target, inputs: dict[str, cc.Array], expected: cc.Array) -> _Result:
     """Compiles past the cache, so that the time is a real one. A wrong result is not timed."""
-    from .. import timing, verify
+    from .. import agreement, timing
 
     start = time.perf_counter()
     module = cc.Module(cc.lower(model, target).build(), target)
     compiled, device = time.perf_counter() - start, module.device
-    error = verify.relative_error(module.run(inputs)[0], expected)
+    error = agreement.relative_error(module.run(inputs)[0], expected)
     timed = error <= _TOLERANCE and not device.emulated
     median = timing.measure(module, inputs).median if timed else None
     return _Result(str(target), device.description, device.emulated, compiled, median, error)

@@ -33,8 +33,7 @@ def export(
     """Write a model as an object file with a C API, which needs no Python."""
     from ..export import export
 
-    if options.is_compiled(model):
-        raise typer.BadParameter(f"{model} is compiled already; export the model that it came from")
+    options.require_model(model, "an export is compiled another way")
     if compiler is not None and not link:
         raise typer.BadParameter("--cc is for linking, which --no-link turns off")
     with output.working(f"Exporting {model.name} (the first link for a triple takes a minute)"):
@@ -67,6 +66,6 @@ def fetch(
         print(f"Fetching {bundle.summary} into {bundle.path}", file=sys.stderr)
 
     for target in targets:
-        with output.working(f"Preparing {target} (the first link for a triple takes a minute)"):
-            device = tools.provide(target, announce)
+        print(f"Preparing {target}; the first link for a triple takes a minute", file=sys.stderr)
+        device = tools.provide(target, announce)
         print(f"{target} is ready: it runs on {device.description}{' (emulated)' * device.emulated}.")

@@ -40,7 +40,9 @@ def explain(
         raise typer.BadParameter("it goes with --ir or --source", param_hint="--kernel")
     if profile and not html:
         raise typer.BadParameter("it goes with --html; see also `sdk bench`", param_hint="--profile")
-    if options.is_compiled(model, target, shape, precision, records, ir, source, html):
+    if ir or source or html:
+        options.require_model(model, "a saved module keeps neither loop IR nor source")
+    if options.is_compiled(model, target, shape, precision, records):
         _print(cc.read_program(model).report, {}, json)
         return
     if not (ir or source or html):
@@ -106,6 +108,7 @@ def verify(
     """Compare a model with an independent reference, and name the first kernel that diverges."""
     from ..verify import verify
 
+    options.require_model(model, "the reference needs its graph")
     with output.working(f"Verifying {model.name}"):
         verdict = verify(
             model,
@@ -125,8 +128,9 @@ def verify(
         print(f"{verdict.target} on {verdict.device}{emulated}, against {verdict.reference}")
         rows = ((name, f"{error:.1e}") for name, error in verdict.errors.items())
         output.table(("output", ">relative error"), rows)
-        within = f"within {verdict.tolerance:g}"
-        print(f"OK: {within}" if verdict.ok else f"FAILED: not {within}; {verdict.cause}")
+        outside = max(verdict.errors.values(), default=0) > verdict.tolerance
+        within = f"{'not ' * outside}within {verdict.tolerance:g}"
+        print(f"OK: {within}" if verdict.ok else f"FAILED: {within}; {verdict.cause}")
         if verdict.divergence:
             group = verdict.divergence.kernel
             print(f"  {group.workload}\n  from {', '.join(map(repr, group.nodes))}")

@@ -74,6 +74,13 @@ def is_compiled(path: Path, *compile_options: object) -> bool:
     return compiled
 
 
+def require_model(path: Path, reason: str) -> None:
+    if is_compiled(path):
+        raise typer.BadParameter(
+            f"{path} is compiled already, and {reason}; give the model that it came from"
+        )
+
+
 def module_of(
     path: Path,
     target: str | None,

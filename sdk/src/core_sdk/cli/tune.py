@@ -44,6 +44,7 @@ def tune(
 
     if trials is None and seconds is None and search != "exhaustive":
         raise typer.BadParameter("give a budget with --trials or --seconds")
+    options.require_model(model, "tuning compiles it many ways")
     options.check_destination(records, model)
     with output.working(f"Compiling {model.name}") as say:
         try:

@@ -16,7 +16,8 @@ import core_compiler as cc
 from core_compiler import Array, ir, ops
 
 from .. import doctor
-from .case import Case, Draw, Sample, mismatch, tolerance
+from ..agreement import mismatch, tolerance
+from .case import Case, Draw, Sample
 from .models import convnet, transformer
 
 _AWKWARD = 'a "name" */ \\ %s\n{0}'

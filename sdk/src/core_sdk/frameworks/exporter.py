@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ _OPSET = 23
 
 # Each export would warn four times that torchvision is not installed.
 logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
+# It also trips one of PyTorch's own deprecations.
+warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
 
 
 @contextmanager

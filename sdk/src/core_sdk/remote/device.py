@@ -51,6 +51,8 @@ class RemoteDevice(cc.Device):
                 "compile with the -mtriple of that device, or use another"
             )
         self.emulated = transport.emulated or not native
+        self.foreign = "" if native else f"It is {machine}, so its launcher must emulate {arch}"
+        """Why a runner may fail to start."""
         self.description = transport.name if transport.emulated else f"{arch} on {transport.name}"
 
     @abstractmethod
@@ -75,7 +77,10 @@ class RemoteExecutable(cc.Executable):
 
     def _start(self) -> Session:
         transport, plan = self._device.transport, self._program.plan
-        session = Session(transport, self._program, *self._files)
+        try:
+            session = Session(transport, self._program, *self._files)
+        except cc.DeviceError as error:
+            raise cc.DeviceError(f"{error}\n{self._device.foreign}".strip()) from None
         try:
             if absent := lacking(self._device.arch, session.features, self._runner.features):
                 raise cc.DeviceError(

@@ -101,9 +101,7 @@ class ClusterBench(Bench):
         try:
             import distributed
         except ImportError:
-            raise cc.Error(
-                "tuning on a cluster needs Dask; install core-sdk with its extra [cluster]"
-            ) from None
+            raise cc.Error("tuning on a cluster needs Dask; pip install './sdk[cluster]'") from None
         self._dask: Any = distributed
         try:
             self._client = self._dask.Client(address, timeout=10, set_as_default=False)

@@ -66,7 +66,7 @@ class Guided:
         try:
             import xgboost
         except ImportError:
-            raise cc.Error("guided search needs XGBoost; install core-sdk with its extra [tune]") from None
+            raise cc.Error("guided search needs XGBoost; pip install './sdk[tune]'") from None
         self._xgboost: Any = xgboost
         self.history = history
         """Every record so far. Its owner appends to it."""

@@ -15,7 +15,7 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import records
 
-from ..conformance.case import tolerance, wrong_elements
+from ..agreement import tolerance, wrong_elements
 from ..probe import Probe
 from ..samples import seeded_inputs
 

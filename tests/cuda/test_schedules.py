@@ -4,14 +4,14 @@ from support import random_inputs, relative_error
 
 import core_compiler as cc
 from core_compiler import ir
-from core_plugin_cuda import tiling, winograd
+from core_plugin_cuda import costs, tiling, winograd
 from core_sdk import interpreter
 
 
 @pytest.fixture(autouse=True)
 def every_tiling(monkeypatch):
     """Small workloads stand in for large ones, so tilings that would be slow on them count too."""
-    monkeypatch.setattr(tiling, "_SPACE", None)
+    monkeypatch.setattr(costs, "_SPACE", None)
 
 
 def check(name, target, count):

@@ -13,6 +13,7 @@ from .compute import (
     Compute as Compute,
     Procedure as Procedure,
     Reduction as Reduction,
+    ReductionKind as ReductionKind,
     Stage as Stage,
     Table as Table,
     is_constant as is_constant,
@@ -26,7 +27,13 @@ from .dispatcher import (
     candidates as candidates,
     dispatch as dispatch,
 )
-from .dtypes import Array as Array, DType as DType, Shape as Shape, aligned_empty as aligned_empty
+from .dtypes import (
+    Array as Array,
+    DType as DType,
+    Shape as Shape,
+    aligned_empty as aligned_empty,
+    ceil_div as ceil_div,
+)
 from .dynamic import DynamicModule as DynamicModule
 from .errors import (
     DeviceError as DeviceError,

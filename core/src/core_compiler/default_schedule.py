@@ -6,7 +6,7 @@ from functools import partial
 
 from . import ir
 from .compute import Compute, Procedure, Reduction
-from .dtypes import DType
+from .dtypes import DType, ceil_div
 from .ir import Builder, Expr, Index
 from .strategy import schedule
 from .workload import Workload
@@ -62,7 +62,7 @@ def accumulate(
             for i in k.range(length):
                 nest((*outer, start + i), extents[1:], total)
             return
-        size = max(_RUN // inner, -(-length // _RUN), 1)
+        size = max(_RUN // inner, ceil_div(length, _RUN), 1)
         for offset, count in k.tiles(length, size):
             part = k.register(reduction.identity(dtype), lanes)
             if count == 1:

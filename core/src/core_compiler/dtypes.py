@@ -85,6 +85,11 @@ class DType(StrEnum):
         return DType.FLOAT32 if self.is_float else DType.INT32
 
 
+def ceil_div(count: int, size: int) -> int:
+    """How many pieces of `size` it takes to hold `count`."""
+    return -(-count // size)
+
+
 def aligned_empty(nbytes: int, alignment: int = 128) -> Array:
     """Uninitialised bytes at an address that suits any vector."""
     raw = np.empty(nbytes + alignment, np.uint8)

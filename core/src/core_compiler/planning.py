@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from .compute import Compute, Stage, Table
 from .dispatcher import Selection
-from .dtypes import Array, aligned_empty
+from .dtypes import Array, aligned_empty, ceil_div
 from .errors import ModelError
 from .evaluator import Evaluator
 from .graph import Graph, Value, topological
@@ -22,7 +22,7 @@ ALIGNMENT = 128
 
 
 def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
 class Arena:

@@ -22,9 +22,9 @@ def strategies() -> list[cc.Strategy]:
 
 @cc.hookimpl
 def passes() -> list[cc.Pass]:
-    from . import cpu, gpu, patterns, precision
+    from . import cpu, patterns, precision
 
-    return [*patterns.PASSES, *precision.PASSES, *cpu.PASSES, *gpu.PASSES]
+    return [*patterns.PASSES, *precision.PASSES, *cpu.PASSES]
 
 
 @cc.hookimpl

@@ -6,6 +6,7 @@ and guarded accesses, is the interpreter's and the conformance suite's to find.
 
 from typing import NoReturn
 
+from ..dtypes import ceil_div
 from ..errors import ScheduleError
 from ..machine import Machine
 from .affine import lane_stride, multiple_of, terms_of
@@ -19,7 +20,7 @@ def bind(kernel: Kernel, machine: Machine) -> Kernel:
     if machine.execution != "grid" or kernel.thread is not None:
         return kernel
     threads = min(kernel.tasks, machine.default_threads, machine.max_threads)
-    blocks = -(-kernel.tasks // threads)
+    blocks = ceil_div(kernel.tasks, threads)
     block, thread = Var.counter("block", blocks), Var.counter("thread", threads)
     position = block * threads + thread
     body: list[Stmt] = [If(position < kernel.tasks, [Let(kernel.task, position), *kernel.body])]

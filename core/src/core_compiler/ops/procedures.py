@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import ir
 from ..compute import Procedure, Reduction, ReductionKind
-from ..dtypes import Array, DType
+from ..dtypes import Array, DType, ceil_div
 from ..evaluator import UFUNCS
 from ..graph import Role
 from ..ir import Buffer, Builder, Expr, Tensor
@@ -104,7 +104,7 @@ def argsort(x: Tensor, *, count: int, descending: bool = False) -> Procedure:
 
     def build(k: Builder, out: Buffer) -> None:
         def runs(width: int) -> Buffer:
-            return k.workspace((rows, -(-extent // width), min(width, count)), DType.INT32)
+            return k.workspace((rows, ceil_div(extent, width), min(width, count)), DType.INT32)
 
         width, source = _RUN, runs(_RUN)
         for row, i in k.parallel(rows, extent):
@@ -140,7 +140,7 @@ def _merge(
 ) -> None:
     """Merges each pair of runs. A task finds by bisection where in both its piece starts."""
     rows, pairs, length = merged.shape
-    for row, pair, piece in k.parallel(rows, pairs, -(-length // _RUN)):
+    for row, pair, piece in k.parallel(rows, pairs, ceil_div(length, _RUN)):
         left, right = 2 * pair, 2 * pair + 1
         lefts, rights = (k.let(ir.clamp(extent - run * width, 0, source.shape[2])) for run in (left, right))
         start = piece * _RUN

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import reduce
 
 import core_compiler as cc
-from core_compiler import DType, ir, ops
+from core_compiler import DType, ceil_div, ir, ops
 from core_compiler.ir import Buffer, Builder, Expr, Index, Tensor
+from core_sdk.gpu.attention import greater
 
 from . import intrinsics as cu, tensorcores as tc
 from .epilogue import Epilogue
@@ -16,10 +17,6 @@ from .tiles import Swizzled, Team, only, pointer
 
 _WIDEST = 128
 """Of a head: its queries and its results are kept in registers."""
-
-
-def _up(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def refusal(w: cc.Workload) -> str | None:
@@ -34,25 +31,20 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
     length, queries, heads = w.inputs[1].shape[-2], w.shape[-2], math.prod(w.shape[:-2])
 
     def cost(warps: int) -> tuple[bool, int, int]:
-        blocks = _up(queries, 16 * warps)
+        blocks = ceil_div(queries, 16 * warps)
         return heads * blocks < w.target.machine.cores // 2, abs(warps - 4), blocks
 
-    sizes = dict.fromkeys(16 * _up(length, 16 * _up(length, most)) for most in (128, 64, 32, 208))
+    sizes = dict.fromkeys(16 * ceil_div(length, 16 * ceil_div(length, most)) for most in (128, 64, 32, 208))
     for keys in sizes:
         yield from ({"warps": warps, "keys": keys} for warps in sorted((1, 2, 4, 8), key=cost))
 
 
 @cc.schedule("attention.cuda", space)
 def attention(k: Builder, w: cc.Workload, *, warps: int, keys: int) -> None:
-    grid = (*w.shape[:-2], _up(w.shape[-2], 16 * warps))
+    grid = (*w.shape[:-2], ceil_div(w.shape[-2], 16 * warps))
     for block, thread in k.grid(math.prod(grid), 32 * warps):
         *head, tile = ir.unravel(block, grid)
         _Block(Team(k, thread, 32 * warps), w, tuple(head), tile * 16 * warps, keys).write()
-
-
-def _greater(a: Expr, b: Expr) -> Expr:
-    """A NaN may be lost here: it reaches the result through its own exponential."""
-    return ir.where(a < b, b, a)
 
 
 class _Block:
@@ -60,10 +52,10 @@ class _Block:
         self.k, self.team, self.w, self.head, self.first = team.k, team, w, head, first
         self.lane, self.warp = team.thread % 32, team.thread // 32
         self.dtype, self.keys, self.length = w.inputs[0].dtype, keys, w.inputs[1].shape[-2]
-        self.steps = _up(self.length, keys)
+        self.steps = ceil_div(self.length, keys)
         self.stages = min(self.steps, 2)
         self.layouts = [
-            Swizzled(rows, 16 * _up(x.shape[-1], 16), self.dtype)
+            Swizzled(rows, 16 * ceil_div(x.shape[-1], 16), self.dtype)
             for rows, x in zip((team.size // 2, keys, keys), w.inputs, strict=False)
         ]
         self.tiles: list[Buffer] = [
@@ -95,7 +87,7 @@ class _Block:
                     score = ir.fma(ir.lanes_of(product, 2 * half, 2), self.w.attrs["scale"], bias)
                     score = k.let(ir.where(j < self.length, score, -math.inf))
                     scores += [ir.lanes_of(score, n) for n in range(2)]
-                highest = self._across(_greater, reduce(_greater, [peak, *scores]))
+                highest = self._across(greater, reduce(greater, [peak, *scores]))
                 shift = k.let(ir.where(highest.eq(-math.inf), 0, highest))
                 fade, *row = (k.call(cu.exp2, (x - shift) * math.log2(math.e)) for x in (peak, *scores))
                 k.set(peak, highest)

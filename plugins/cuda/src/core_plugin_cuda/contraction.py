@@ -14,11 +14,11 @@ from functools import partial, reduce
 from typing import Any
 
 import core_compiler as cc
-from core_compiler import DType, ir
+from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr, Index
 from core_sdk.contraction import Contraction, is_depthwise
 
-from . import intrinsics as cu, tensorcores, tiling
+from . import costs, intrinsics as cu, tensorcores, tiling
 from .epilogue import Epilogue, Sink
 from .multipliers import MULTIPLIERS, Multiplier, Part, Stage
 from .tiles import Layout, Team, only, pointer
@@ -39,7 +39,7 @@ def refusal(w: cc.Workload) -> str | None:
 
 
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
-    return tiling.best(tiling.ranked(tiling.Problem.of(w), w.target.machine))
+    return costs.best(costs.ranked(tiling.Problem.of(w), w.target.machine))
 
 
 def _build(k: Builder, w: cc.Workload, **config: Any) -> None:
@@ -48,7 +48,7 @@ def _build(k: Builder, w: cc.Workload, **config: Any) -> None:
 
 def contract(k: Builder, machine: cc.Machine, c: Contraction, sink: Sink, t: Tiling) -> None:
     """Writes the kernel that computes a contraction."""
-    grid = (c.batch, -(-c.rows // t.rows), -(-c.columns // t.columns), t.split)
+    grid = (c.batch, ceil_div(c.rows, t.rows), ceil_div(c.columns, t.columns), t.split)
     blocks = math.prod(grid)
     share = int(tiling.share(blocks, t.split, machine))
     resident = min(int(t.resident), 2 * share)
@@ -63,7 +63,7 @@ class _Block:
     ) -> None:
         self.k, self.team, self.sink, self.c, self.t = team.k, team, sink, c, t
         self.batch, self.down, self.across, self.rank = place
-        self.steps = -(-c.total_depth // (t.depth * t.split))
+        self.steps = ceil_div(c.total_depth, t.depth * t.split)
         k, (batch, m, n, *r) = self.k, ir.counters((c.batch, c.rows, c.columns, *c.depth))
         a, b = c.left(batch, m, tuple(r)), c.right(batch, tuple(r), n)
         run = 4 if t.slices * t.split > 1 else min(max(cu.CHUNK // sink.output.dtype.size, 2), 8)
@@ -172,7 +172,7 @@ class _Block:
 
     def _pack(self) -> Buffer:
         c, t, layout = self.c, self.t, self.unit.right
-        shape = (c.batch, -(-c.columns // t.columns), t.split * self.steps, layout.size)
+        shape = (c.batch, ceil_div(c.columns, t.columns), t.split * self.steps, layout.size)
         return cc.Compute(shape, lambda *i: self._right(i[0], i[1], i[2], *layout.index(i[3]))).stage
 
     def _weights(self, step: Expr | int) -> Expr:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from core_compiler import DType, ir
+from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr, Index
 
 from .intrinsics import exp2
@@ -102,4 +102,4 @@ class Epilogue:
 
 
 def _registers(loads: Iterable[Expr]) -> int:
-    return sum(-(-x.lanes * x.dtype.size // 4) for x in loads)
+    return sum(ceil_div(x.lanes * x.dtype.size, 4) for x in loads)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache
 
 import core_compiler as cc
-from core_compiler import DType, ir
+from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Expr, Stmt
 
 from .intrinsics import await_inputs, intrinsic
@@ -58,7 +58,7 @@ def _is_wait(stmt: Stmt) -> bool:
 def _prefetches(kernel: ir.Kernel, worker: Expr) -> Iterator[Stmt]:
     """Brings weights into L2, if that takes no more than a line for each thread."""
     for buffer in kernel.params:
-        lines = -(-buffer.nbytes // _LINE)
+        lines = ceil_div(buffer.nbytes, _LINE)
         if buffer.scope == "constant" and lines <= kernel.tasks * kernel.threads:
             address = ir.Address(buffer, worker * (_LINE // buffer.dtype.size))
             yield ir.If(worker < lines, [ir.Prefetch(address, 2)])

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from core_compiler import DType, ir
+from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr
 
 from .intrinsics import CHUNK, copy_async
@@ -134,7 +134,7 @@ class Team:
         lanes = next(filter(copies, widths), layout.lanes)
         per_row = layout.columns // lanes
         count = layout.rows * per_row
-        turns = -(-count // self.size)
+        turns = ceil_div(count, self.size)
         for turn in range(turns) if copies(lanes) else k.range(turns):
             number = turn * self.size + self.thread
             with k.when(number < count):

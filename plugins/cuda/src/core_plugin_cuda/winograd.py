@@ -7,14 +7,15 @@ from heapq import merge
 from typing import Any
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr, Index
 from core_sdk import winograd
 from core_sdk.contraction import Contraction
 from core_sdk.gpu.winograd import transformed
 
 from .contraction import contract
-from .tiling import Problem, Tiling, best, ranked
+from .costs import best, ranked
+from .tiling import Problem, Tiling
 
 _TRANSFORMS = 3.0
 """The microseconds that the two extra kernels take at the least."""
@@ -24,7 +25,7 @@ _BANDWIDTH = 20e3
 
 def _timed(w: cc.Workload, size: int) -> Iterator[tuple[float, cc.Config]]:
     (images, height, width, filters), channels = w.shape, w.inputs[0].shape[-1]
-    tiles, machine = images * -(-height // size) * -(-width // size), w.target.machine
+    tiles, machine = images * ceil_div(height, size) * ceil_div(width, size), w.target.machine
     p = Problem((size + 2) ** 2, tiles, filters, channels, taps=1, size=4, traffic=4)
     moved = p.batch * tiles * (channels + filters) + (p.batch - 9) * channels * filters
     extra = _TRANSFORMS + 4 * moved / (_BANDWIDTH * machine.cores)

@@ -9,6 +9,7 @@ from string import Template
 from typing import Any
 
 import core_compiler as cc
+from core_compiler import ceil_div
 
 from .runtime import Slot, runtime_source, step_table
 from .toolchain import Toolchain
@@ -96,7 +97,7 @@ def _arguments(plan: cc.Plan, word: str) -> list[str]:
 
 
 def _aligned(nbytes: int) -> int:
-    return -(-nbytes // 128) * 128
+    return ceil_div(nbytes, 128) * 128
 
 
 def _text(text: str) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from core_compiler import DType, ir
+from core_compiler import DType, ceil_div, ir
 
 from .dialect import Dialect, Parameter, stored
 from .expressions import Expressions, Value, bare
@@ -29,7 +29,7 @@ class _Printer(Expressions):
         for buffer in kernel.allocations:
             if buffer.scope == "shared":
                 self.allocate(buffer, offset)
-                offset += -(-buffer.nbytes // 128) * 128
+                offset += ceil_div(buffer.nbytes, 128) * 128
         for stmt in kernel.body:
             self.statement(stmt)
         parameters = [Parameter(self.names[buffer], buffer) for buffer in kernel.params]

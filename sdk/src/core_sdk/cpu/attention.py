@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 import core_compiler as cc
-from core_compiler import ir, ops
+from core_compiler import ceil_div, ir, ops
 from core_compiler.ir import Buffer, Expr, Tensor
 
 from .tile import Dot, Tile, cover_cycles, tile_shapes
@@ -23,7 +23,7 @@ def check(w: cc.Workload) -> str | None:
 
 def space(w: cc.Workload) -> Iterator[cc.Config]:
     machine = w.target.machine
-    needed = -(-w.shape[-2] // Dot.plain(machine, w.dtype).lanes)
+    needed = ceil_div(w.shape[-2], Dot.plain(machine, w.dtype).lanes)
     widths = [4, 3, 5, 2, 1] if machine.registers >= 32 else [2, 3, 1]
     widths.sort(key=lambda n: n == 1 or needed % n == 1)  # a block of one vector runs at half speed
     return ({"vectors": vectors} for vectors in dict.fromkeys(min(n, needed) for n in widths))
@@ -51,14 +51,14 @@ def attention(k: ir.Builder, w: cc.Workload, *, vectors: int) -> None:
                 )
             yield from ((first + i, j * lanes + ir.lane(lanes), total) for i, j, total in tile)
 
-    for *batch, part in k.parallel(*batches, -(-queries // span)):
+    for *batch, part in k.parallel(*batches, ceil_div(queries, span)):
 
         def read(x: Tensor, row: Expr, column: Expr) -> Expr:
             return x[ops.broadcast_index((*batch, row, column), x.shape)].cast(w.dtype)
 
         flipped, scores, results = (k.local((n, span), w.dtype) for n in (depth, length, features))
         for start, size in k.tile(part, queries, span):
-            count = -(-size // lanes)
+            count = ceil_div(size, lanes)
 
             def transpose_into(buffer: Buffer, x: Tensor, factor: float) -> None:
                 """The block's rows of `x` become lanes. Spare lanes repeat the last query."""

@@ -12,7 +12,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 import core_compiler as cc
-from core_compiler import ir, ops
+from core_compiler import ceil_div, ir, ops
 from core_compiler.ir import Expr, Index, Tensor
 
 from .depthwise import filter_row, run_length
@@ -114,8 +114,8 @@ def _convolutions(layers: Sequence[Layer]) -> list[int]:
 
 
 def space(w: cc.Workload) -> Iterator[cc.Config]:
-    tasks = (-(-w.target.machine.cores * n // w.shape[0]) for n in (1, 2, 4))
-    bands = dict.fromkeys(balanced(w.shape[1], -(-w.shape[1] // n)) for n in tasks)
+    tasks = (ceil_div(w.target.machine.cores * n, w.shape[0]) for n in (1, 2, 4))
+    bands = dict.fromkeys(balanced(w.shape[1], ceil_div(w.shape[1], n)) for n in tasks)
     return ({"band": band, "pixels": pixels} for band in bands for pixels in (8, 14))
 
 
@@ -151,7 +151,7 @@ def schedule(k: ir.Builder, w: cc.Workload, *, band: int, pixels: int) -> None:
         def run(origin: Expr | int, write: Callable[[Expr, Expr, Expr], None]) -> None:
             for n, columns in k.tiles(problem.contraction.columns, panels.width):
                 for m, height in k.tiles(width, shape[0]):
-                    tile = Tile(k, problem.dot, height, -(-columns // problem.dot.lanes))
+                    tile = Tile(k, problem.dot, height, ceil_div(columns, problem.dot.lanes))
                     panels.accumulate(tile, zero, origin + m, n, zero)
                     for column, channel, total in panels.results(tile, m, n, columns):
                         write(column, channel, total)
@@ -166,7 +166,7 @@ def schedule(k: ir.Builder, w: cc.Workload, *, band: int, pixels: int) -> None:
     stride, span = window.strides[0], window.spans[0]
     problem = Problem.of(w.target, *operands(first), **dict(layers[first].attrs))
     expand, lanes = dense(problem, width), problem.dot.lanes
-    padded = -(-channels // lanes) * lanes
+    padded = ceil_div(channels, lanes) * lanes
     line = ir.Buffer("line", (columns, padded), w.dtype, "local")
     if last:
         matrix = operands(last[0])[1]
@@ -175,7 +175,7 @@ def schedule(k: ir.Builder, w: cc.Workload, *, band: int, pixels: int) -> None:
             Problem.of(w.target, left, cc.Compute(matrix.shape[2:], lambda *i: matrix[(0, 0, *i)])), columns
         )
 
-    for image, part in k.parallel(w.shape[0], -(-rows // band)):
+    for image, part in k.parallel(w.shape[0], ceil_div(rows, band)):
         ring = k.local((span, width, padded), w.dtype)
         k.allocate(line)
         for turn in k.range(ir.minimum(rows - part * band, band)):

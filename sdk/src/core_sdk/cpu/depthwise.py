@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 import core_compiler as cc
-from core_compiler import ir, ops
+from core_compiler import ceil_div, ir, ops
 from core_compiler.ir import Expr, Tensor
 
 from ..contraction import is_depthwise
@@ -37,7 +37,7 @@ def _runs(
 ) -> Iterator[tuple[Expr, int]]:
     """(start, length) of the runs of a row: one loop over those that meet no padding, the rest apart."""
     stride, before, starts = window.strides[1], window.pads[1][0], range(0, width, pixels)
-    first = -(-before // (stride * pixels))
+    first = ceil_div(before, stride * pixels)
     stop = max(min((extent + before - window.spans[1]) // stride + 1, width) // pixels, first)
     for start in (*starts[:first], *starts[stop:]):
         yield ir.as_expr(start), min(pixels, width - start)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import core_compiler as cc
-from core_compiler import ir, ops
+from core_compiler import ceil_div, ir, ops
 from core_compiler.ir import Expr, Index, Tensor
 
 from ..contraction import Contraction
@@ -55,7 +55,7 @@ class Problem:
 
     @property
     def vectors(self) -> int:
-        return -(-self.contraction.columns // self.dot.lanes)
+        return ceil_div(self.contraction.columns, self.dot.lanes)
 
     @property
     def steps(self) -> int:
@@ -107,7 +107,7 @@ class Panels:
     ) -> None:
         self.k, self.contraction, self.dot = k, problem.contraction, problem.dot
         self.width, self.steps = vectors * self.dot.lanes, problem.steps // chunks
-        self.count = -(-self.contraction.columns // self.width)
+        self.count = ceil_div(self.contraction.columns, self.width)
         self.walk = (*self.contraction.depth[:-1], self.steps)
         if problem.copy:
             stage(k, machine, problem.copy)

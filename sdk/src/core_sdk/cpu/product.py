@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import product as combinations
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 
 from ..contraction import is_depthwise
 from .panels import Panels, Problem
@@ -37,7 +37,7 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
         return cover_cycles(c.rows, problem.vectors, shape) * (1.2 if crowded else 1)
 
     def loops(rows: int, vectors: int) -> Iterator[cc.Config]:
-        tiles, panels = -(-c.rows // rows), c.batch * -(-problem.vectors // vectors)
+        tiles, panels = ceil_div(c.rows, rows), c.batch * ceil_div(problem.vectors, vectors)
         panel_bytes = c.total_depth * vectors * problem.dot.lanes * size
         cuts = [n for n in range(1, 65) if problem.steps % n == 0]
         enough = next((n for n in cuts if panel_bytes / n <= machine.l2_bytes / 4), 1)
@@ -46,8 +46,8 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
 
         def finish_time(block: int) -> float:
             """In tiles. Each task costs a little more for bringing in its panel."""
-            blocks = -(-tiles // block)
-            rounds = -(-blocks * panels // machine.cores)
+            blocks = ceil_div(tiles, block)
+            rounds = ceil_div(blocks * panels, machine.cores)
             shared = by_rows and blocks % machine.cores  # then cores trade rows between layers
             return rounds * (tiles / blocks + 0.25) * (1.05 if shared else 1) + 0.05 * block
 
@@ -68,8 +68,8 @@ def build(
     problem = Problem.of(w.target, *w.inputs, **w.attrs)
     panels = Panels(k, w.target.machine, problem, vectors, chunks)
     c, lanes = problem.contraction, problem.dot.lanes
-    tiles = -(-c.rows // rows)
-    order = (-(-tiles // block), panels.count)[:: 1 if by_rows else -1]
+    tiles = ceil_div(c.rows, rows)
+    order = (ceil_div(tiles, block), panels.count)[:: 1 if by_rows else -1]
     for batch, *task in k.parallel(c.batch, *order):
         part, panel = task if by_rows else reversed(task)
         partial = k.local((block, rows, vectors, lanes), w.dtype) if chunks > 1 else None
@@ -77,7 +77,7 @@ def build(
             for chunk in k.range(chunks):
                 for turn in k.range(ir.minimum(tiles - part * block, block)):
                     for m, height in k.tile(k.assume(part * block + turn, 0, tiles - 1), c.rows, rows):
-                        tile = Tile(k, problem.dot, height, -(-columns // lanes))
+                        tile = Tile(k, problem.dot, height, ceil_div(columns, lanes))
                         if partial:
                             with k.when(chunk > 0):
                                 tile.load(lambda i, j: partial[turn, i, j, ir.lane(lanes)])

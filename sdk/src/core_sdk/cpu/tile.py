@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import core_compiler as cc
-from core_compiler import DType, ir
+from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Expr
 
 BYTES_PER_CYCLE = 7
@@ -102,7 +102,7 @@ def prefetch_share(
 
     A chunk is `steps` steps of `stride` elements.
     """
-    share, line = -(-stride // turns), _LINE // packed.dtype.size
+    share, line = ceil_div(stride, turns), _LINE // packed.dtype.size
     for offset in range(0, share, line):
         k.prefetch(packed, start + steps * stride + (turn * steps + step) * share + offset)
 

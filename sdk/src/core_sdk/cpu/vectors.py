@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 from core_compiler.default_schedule import accumulate, element
 from core_compiler.ir import Expr, Index
 
@@ -95,13 +95,13 @@ def _vector_tasks(k: ir.Builder, shape: cc.Shape, split: int, lanes: int, budget
     length = math.prod(inner)
     if length > budget or not outer:
         size = budget // lanes * lanes
-        for *index, number in k.parallel(*outer, -(-length // size)):
+        for *index, number in k.parallel(*outer, ceil_div(length, size)):
             for start, count in k.tile(number, length, size):
                 for vector in k.vectors(count, lanes):
                     yield (*index, *ir.unravel(start + vector, inner))
     else:
         size = balanced(outer[-1], budget // length)
-        for *index, number in k.parallel(*outer[:-1], -(-outer[-1] // size)):
+        for *index, number in k.parallel(*outer[:-1], ceil_div(outer[-1], size)):
             for last in k.range(number * size, ir.minimum(number * size + size, outer[-1])):
                 for vector in k.vectors(length, lanes):
                     yield (*index, last, *ir.unravel(vector, inner))
@@ -109,7 +109,7 @@ def _vector_tasks(k: ir.Builder, shape: cc.Shape, split: int, lanes: int, budget
 
 def balanced(extent: int, most: int) -> int:
     """The size, at most `most`, that cuts `extent` into the fewest and most equal parts."""
-    return -(-extent // -(-extent // max(most, 1)))
+    return ceil_div(extent, ceil_div(extent, max(most, 1)))
 
 
 def _sample_term(tensor: cc.Compute, lanes: int) -> Expr:
@@ -169,7 +169,7 @@ def _reading_axis(tensor: cc.Compute, lanes: int) -> int | None:
 def _fill_transposing(k: ir.Builder, tensor: cc.Compute, store: Store, axis: int, lanes: int) -> None:
     """Reads squares in vectors along `axis`, and writes them in vectors along the last axis."""
     *leading, length = tensor.shape
-    leading[axis] = -(-leading[axis] // lanes)
+    leading[axis] = ceil_div(leading[axis], lanes)
     for index in k.parallel(*leading):
         before, after = index[:axis], index[axis + 1 :]
         for row, tall in k.tile(index[axis], tensor.shape[axis], lanes):

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 from core_compiler.ir import Expr
 
 from .. import winograd as algebra
@@ -39,13 +39,13 @@ def _dot(w: cc.Workload) -> tuple[Dot, cc.DType]:
 def _counts(w: cc.Workload, *size: int) -> cc.Shape:
     """How many tiles there are along the batch, the height and the width."""
     axes = zip(w.shape[1:3], w.attrs["window"].dilations, size, strict=True)
-    return w.shape[0], *(min(d, n) * -(-n // (d * side)) for n, d, side in axes)
+    return w.shape[0], *(min(d, n) * ceil_div(n, d * side) for n, d, side in axes)
 
 
 def _estimates(w: cc.Workload) -> list[tuple[float, int, int, int, int]]:
     """(cycles, height, width, rows, vectors) for the likely ways, best first."""
     (dot, operand), (channels, filters) = _dot(w), w.inputs[1].shape[2:]
-    vectors, found = -(-filters // dot.lanes), []
+    vectors, found = ceil_div(filters, dot.lanes), []
     # Larger tiles magnify the rounding of their operands more than a half type can bear.
     for height, width in _SIZES[:1] if operand.is_half else _SIZES:
         tiles, positions = math.prod(_counts(w, height, width)), (height + 2) * (width + 2)
@@ -68,7 +68,7 @@ def check(w: cc.Workload) -> str | None:
     (dot, _), (channels, filters) = _dot(w), weights.shape[2:]
     if dot.lanes < 4 or channels < dot.lanes:
         return "the channels do not fill a vector"
-    pixels, vectors = math.prod(w.shape[:3]), -(-filters // dot.lanes)
+    pixels, vectors = math.prod(w.shape[:3]), ceil_div(filters, dot.lanes)
     step = min(cover_cycles(pixels, vectors, x) for x in tile_shapes(w.target.machine, pixels, vectors))
     if _estimates(w)[0][0] > max(9 * channels / dot.group * step, weights.nbytes / BYTES_PER_CYCLE):
         return "the transforms and larger weights would cost more than they save"
@@ -79,16 +79,16 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
     machine, (channels, filters), lanes = w.target.machine, w.inputs[1].shape[2:], _dot(w)[0].lanes
     for _, height, width, rows, vectors in _estimates(w):
         tiles = math.prod(_counts(w, height, width))
-        groups, panels = -(-tiles // rows), -(-filters // (vectors * lanes))
+        groups, panels = ceil_div(tiles, rows), ceil_div(filters, vectors * lanes)
         row_bytes = rows * (height + 2) * (width + 2) * 4
         prefer_fused = tiles >= max(filters // 2, 12 * machine.cores)
         for fused in (prefer_fused, not prefer_fused):
             held = row_bytes * (vectors * lanes + channels * fused)
-            most = max(machine.l2_bytes // 3 // held, -(-24 // rows))
+            most = max(machine.l2_bytes // 3 // held, ceil_div(24, rows))
 
             def finish_time(block: int) -> float:
-                tasks = -(-groups // block) * (1 if fused else panels)
-                return -(-tasks // machine.cores) * (block + 0.3)
+                tasks = ceil_div(groups, block) * (1 if fused else panels)
+                return ceil_div(tasks, machine.cores) * (block + 0.3)
 
             blocks = sorted({balanced(groups, n) for n in range(1, most + 1)}, key=finish_time)
             for block in dict.fromkeys([*blocks[:3], balanced(groups, 2 * most)]):
@@ -111,11 +111,11 @@ def winograd(
     (x, weights), window, (dot, operand) = w.inputs, w.attrs["window"], _dot(w)
     (channels, filters), lanes, counts = weights.shape[2:], dot.lanes, _counts(w, height, width)
     positions, tiles, held = (height + 2) * (width + 2), math.prod(counts), block * rows
-    groups, zero = -(-tiles // rows), ir.as_expr(0)
+    groups, zero = ceil_div(tiles, rows), ir.as_expr(0)
 
     # An odd number of cache lines to a position keeps the positions out of each other's cache sets.
     line = 64 // operand.size
-    shape = (positions, (-(-(held if fused else tiles) * channels // line) | 1) * line)
+    shape = (positions, (ceil_div((held if fused else tiles) * channels, line) | 1) * line)
     inputs = ir.Buffer("inputs", shape, operand, "local" if fused else "global")
     spectrum = algebra.transformed_weights(weights, height, width)
     product = Contraction(  # the positions are the chunks of one long sum, each finished by itself
@@ -165,7 +165,7 @@ def winograd(
             for p in k.range(positions):
                 for turn in k.range(ir.minimum(groups - part * block, block)):
                     for m, tall in k.tile(k.assume(part * block + turn, 0, groups - 1), tiles, rows):
-                        tile = Tile(k, dot, tall, -(-columns // lanes))
+                        tile = Tile(k, dot, tall, ceil_div(columns, lanes))
                         panels.accumulate(tile, zero, turn * rows if fused else m, n, p, (turn, block))
                         for i, j, total in tile:
                             k.store(products, (turn * rows + i, p, j * lanes + ir.lane(lanes)), total)
@@ -174,7 +174,7 @@ def winograd(
                     transform_output(number, [products[slot, p, f] for p in range(positions)], n + f)
 
     if fused:
-        for (part,) in k.parallel(-(-groups // block)):
+        for (part,) in k.parallel(ceil_div(groups, block)):
             k.allocate(inputs)
             for number, slot in tiles_of(part):
                 transform_input(number, slot)
@@ -183,5 +183,5 @@ def winograd(
     else:
         for (number,) in k.parallel(tiles):
             transform_input(number, number)
-        for panel, part in k.parallel(panels.count, -(-groups // block)):
+        for panel, part in k.parallel(panels.count, ceil_div(groups, block)):
             one_panel(part, panel)

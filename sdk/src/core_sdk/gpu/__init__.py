@@ -17,9 +17,8 @@ from . import (
     winograd,
 )
 from .separable import fuse_separable
-from .siblings import merge_siblings
 
-__all__ = ["PASSES", "STRATEGIES", "fuse_separable"]
+__all__ = ["STRATEGIES", "fuse_separable"]
 
 
 def _offer(
@@ -53,4 +52,3 @@ STRATEGIES = [
     _offer(cc.ANY_OP, elementwise.transpose, elementwise.transpose_refusal, priority=-1),
     _offer(cc.ANY_OP, elementwise.elementwise, elementwise.refusal, priority=-2),
 ]
-PASSES = [cc.Pass("siblings.gpu", "lower", merge_siblings, key="gpu", priority=-10)]

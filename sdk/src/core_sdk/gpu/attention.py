@@ -7,11 +7,11 @@ from itertools import product
 from operator import add
 
 import core_compiler as cc
-from core_compiler import ir, ops
+from core_compiler import ceil_div, ir, ops
 from core_compiler.ir import Expr, Index, Tensor
 
 from .teams import Team
-from .tiles import LANES, Fetch, Matrix, Tile, ceil_div, multiply, zero_unless
+from .tiles import LANES, Fetch, Matrix, Tile, multiply, zero_unless
 
 
 def refusal(w: cc.Workload) -> str | None:
@@ -107,9 +107,9 @@ def attention(k: ir.Builder, w: cc.Workload, rows: int, team: int, threads: int,
                 ]
                 for line in zip(products, biases, strict=True)
             ]
-            own_peaks = [ir.fold_lanes(_greater, ir.join(line)) for line in scores]
-            for n, found in enumerate(together.combine(_greater, own_peaks)):
-                peak = k.let(_greater(peaks[n], found))
+            own_peaks = [ir.fold_lanes(greater, ir.join(line)) for line in scores]
+            for n, found in enumerate(together.combine(greater, own_peaks)):
+                peak = k.let(greater(peaks[n], found))
                 shift = k.let(ir.where(peak.eq(-math.inf), 0.0, peak))
                 decay = k.let(ir.unary("exp", peaks[n] - shift))
                 k.set(peaks[n], peak)
@@ -137,8 +137,8 @@ def attention(k: ir.Builder, w: cc.Workload, rows: int, team: int, threads: int,
                 w.store(k, (*head, *index), value * (1 / total), ir.inside(index, (count, width)))
 
 
-def _greater(a: Expr, b: Expr) -> Expr:
-    """It may lose a NaN, which reaches the result through its own weight."""
+def greater(a: Expr, b: Expr) -> Expr:
+    """A quick maximum of scores. It may lose a NaN, which reaches the result through its own weight."""
     return ir.where(a < b, b, a)
 
 

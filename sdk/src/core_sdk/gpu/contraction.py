@@ -7,12 +7,12 @@ from operator import add
 from typing import Protocol
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 from core_compiler.ir import Expr, Index
 
 from ..contraction import Contraction
 from .launches import spread
-from .tiles import LANES, Fetch, Matrix, Tile, ceil_div, multiply
+from .tiles import LANES, Fetch, Matrix, Tile, multiply
 from .tilings import Problem, Tiling, tilings
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import product
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 
 from .launches import block_sizes, fills, spread, widest
-from .tiles import ceil_div, is_contiguous
+from .tiles import is_contiguous
 
 
 def refusal(w: cc.Workload) -> str | None:

@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import core_compiler as cc
-from core_compiler import ir
-
-from .tiles import ceil_div
+from core_compiler import ceil_div, ir
 
 
 def spread(k: ir.Builder, shape: Sequence[int], threads: int) -> Iterator[ir.Index]:

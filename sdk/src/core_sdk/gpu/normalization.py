@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from operator import add
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 from core_compiler.ir import Expr, Index, Tensor
 
 from .rows import Row, axes_of, fastest, layouts
@@ -37,7 +37,7 @@ def _longest(w: cc.Workload) -> int:
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
     machine, size, extent = w.target.machine, w.definition.size, w.shape[_longest(w)]
     rows = size // math.prod(w.shape[axis] for axis in axes_of(w))
-    blocks = rows if fastest(w.shape) in axes_of(w) else -(-rows // 32)
+    blocks = rows if fastest(w.shape) in axes_of(w) else ceil_div(rows, 32)
     wanted = min(size / _PIECE, 4 * machine.cores) / blocks
     counts = [1]
     if wanted >= 2:

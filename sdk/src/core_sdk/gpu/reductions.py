@@ -4,23 +4,22 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 from core_compiler.ir import Expr, Index, Tensor
 
 from .launches import fills
-from .rows import ReductionKind, Row, axes_of, layouts, space
-from .tiles import ceil_div
+from .rows import Row, axes_of, layouts, space
 
 
 def _reduce(
-    k: ir.Builder, x: Tensor, axes: cc.Shape, kind: ReductionKind,
+    k: ir.Builder, x: Tensor, axes: cc.Shape, kind: cc.ReductionKind,
     store: Callable[[Index, Expr, Expr], None], layout: cc.Config,
 ) -> None:  # fmt: skip
     for row in Row.launch(k, x, axes, **layout):
         store(row.index, row.reduce(kind), row.exists & row.member.eq(0))
 
 
-def _pieces(x: Tensor, axes: cc.Shape, kind: ReductionKind, splits: int) -> tuple[Tensor, cc.Shape]:
+def _pieces(x: Tensor, axes: cc.Shape, kind: cc.ReductionKind, splits: int) -> tuple[Tensor, cc.Shape]:
     """`x` with a new first axis for `splits` pieces of each row, and the axes left to reduce."""
     axis = max(axes, key=x.shape.__getitem__)
     size = ceil_div(x.shape[axis], splits * 4) * 4

@@ -5,17 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from itertools import product
-from typing import Literal, TypeAlias
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 from core_compiler.ir import Expr, Index, Tensor
 
 from .launches import widest
 from .teams import Team
-from .tiles import ceil_div
-
-ReductionKind: TypeAlias = Literal["sum", "prod", "max", "min"]
 
 _HELD = 32
 """A thread keeps up to this many elements of its row in registers. Longer rows are read again."""
@@ -92,7 +88,7 @@ class Row:
                 values = [self.k.let(self._read(*place)) for place in places]
                 yield from ((i, value, valid) for (i, valid), value in zip(places, values, strict=True))
 
-    def reduce(self, kind: ReductionKind, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+    def reduce(self, kind: cc.ReductionKind, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
         """The reduction of `term(element)` over the row, in every thread of its team."""
         k, reduction, dtype = self.k, cc.Reduction(kind, ()), self.x.dtype
         identity = reduction.identity(cc.DType.FLOAT32 if dtype.is_half else dtype)

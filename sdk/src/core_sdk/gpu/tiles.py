@@ -6,15 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 from core_compiler.ir import Expr
 
 LANES = 4
 """Elements that a thread moves at once: 16 bytes of float32."""
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def is_contiguous(value: Expr) -> bool:

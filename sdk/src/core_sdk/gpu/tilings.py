@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import core_compiler as cc
+from core_compiler import ceil_div
 
 from .tiles import LANES, Tile
 
@@ -48,7 +49,7 @@ class Tiling(NamedTuple):
     def fetched(self) -> Any:
         """The vectors that each thread fetches in a step."""
         each = self.threads * LANES
-        return -(-self.rows * self.depth // each) - (-self.columns * self.depth // each)
+        return ceil_div(self.rows * self.depth, each) + ceil_div(self.columns * self.depth, each)
 
     @property
     def registers(self) -> Any:
@@ -100,8 +101,8 @@ _SHARED_BYTES, _THREADS, _REGISTERS = 228 << 10, 2048, 1 << 16
 
 def cycles(t: Tiling, p: Problem, machine: cc.Machine, c: Costs) -> Any:
     """The model, for a tiling or for arrays of them."""
-    blocks = p.batch * -(-p.rows // t.rows) * -(-p.columns // t.columns) * t.splits
-    steps = -(-p.depth // (t.depth * t.splits))
+    blocks = p.batch * ceil_div(p.rows, t.rows) * ceil_div(p.columns, t.columns) * t.splits
+    steps = ceil_div(p.depth, t.depth * t.splits)
     shared = (t.shared * p.itemsize + 1024) / _SHARED_BYTES
     share = np.maximum(shared, t.threads * np.maximum(t.registers / _REGISTERS, 1 / _THREADS))
     room = np.maximum(1 // share, 1)
@@ -128,7 +129,7 @@ def cycles(t: Tiling, p: Problem, machine: cc.Machine, c: Costs) -> Any:
         ending = c.finish + (t.slices > 1) * c.fold * folds * np.maximum(warps / 4, 1) ** 0.5
         return steps * step + ending
 
-    waves, rest = divmod(-(-blocks // machine.cores), room)
+    waves, rest = divmod(ceil_div(blocks, machine.cores), room)
     column_bytes = p.batch * p.columns * p.itemsize / machine.cores
     memory = c.memory_byte * column_bytes * (p.rows + p.depth)
     parts = (t.splits > 1) * (c.launch + c.part_byte * column_bytes * p.rows * t.splits)
@@ -157,8 +158,8 @@ def _every_tiling() -> Tiling:
 def tilings(p: Problem, machine: cc.Machine) -> Iterator[cc.Config]:
     """Each sensible `Tiling` that fits the machine, the fastest by the model first."""
     t = _every_tiling()
-    steps = -(-p.depth // (t.depth * t.splits))
-    blocks = p.batch * -(-p.rows // t.rows) * -(-p.columns // t.columns)
+    steps = ceil_div(p.depth, t.depth * t.splits)
+    blocks = p.batch * ceil_div(p.rows, t.rows) * ceil_div(p.columns, t.columns)
     sensible = (
         (t.threads <= machine.max_threads)
         & (t.threads >= min(64, machine.max_threads // 4))

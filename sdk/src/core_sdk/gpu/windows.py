@@ -9,11 +9,10 @@ from functools import reduce
 from itertools import product
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 from core_compiler.ir import Expr, Index
 
 from .launches import block_sizes, spread, widest
-from .tiles import ceil_div
 
 _MOST_TAPS = 64
 _MOST_TERMS = 3200

@@ -6,13 +6,12 @@ from heapq import merge
 from itertools import product
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 
 from .. import winograd
 from ..contraction import Contraction
 from .contraction import contract, problem
 from .launches import spread
-from .tiles import ceil_div
 from .tilings import Costs, Problem, Tiling, cycles, tilings
 
 

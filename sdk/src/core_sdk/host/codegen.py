@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ceil_div, ir
 
 from ..cfamily import CDialect, print_kernels
 from .toolchain import HostOptions, features_of, shared_library, usable_cores
@@ -41,7 +41,7 @@ class CCodegen(cc.Codegen):
     def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         if not isinstance(target.options, HostOptions):
             raise cc.PluginError(f"the options of {target.kind.name} must extend HostOptions")
-        parts = min(2 * usable_cores(), -(-len(kernels) // 4))
+        parts = min(2 * usable_cores(), ceil_div(len(kernels), 4))
         sources = {f"kernels{n}.c": print_kernels(kernels[n::parts], self.dialect) for n in range(parts)}
         sources |= {path.name: path.read_text() for path in self.files}
         features = target.machine.features

@@ -38,7 +38,7 @@ class Launch:
         self.numbers = {stmt: number for number, stmt in enumerate(self.statements)}
 
     def barrier(self, workers: Array, size: int) -> None:
-        groups = -(-self.kernel.tasks * self.kernel.threads // size)
+        groups = cc.ceil_div(self.kernel.tasks * self.kernel.threads, size)
         self.clock += 1
         self.synced.setdefault(size, np.zeros(groups, np.int64))[workers // size] = self.clock
 

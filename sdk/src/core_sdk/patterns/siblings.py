@@ -1,6 +1,6 @@
 """Joins products that share their left operand, as queries, keys and values do, into one launch."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import core_compiler as cc
@@ -23,10 +23,10 @@ def join_products(graph: cc.Graph, _target: cc.Target, _precision: cc.Precision 
     """Only products that are next viewed are joined: any other would lose what fuses into its store."""
     readers = graph.readers()
     computed = [value for value in graph.values() if not value.is_constant and value.inputs]
-    viewed = {value.inputs[0] for value in computed if value.op.role is cc.Role.VIEW}
+    views = Counter(value.inputs[0] for value in computed if value.op.role is cc.Role.VIEW)
     families: defaultdict[object, list[tuple[Value, Value | None]]] = defaultdict(list)
     for value in computed:
-        if value in viewed and readers[value] == 1 and (linear := _linear(value)):
+        if views[value] == readers[value] and (linear := _linear(value)):
             x, weights, bias = linear
             if not bias or readers[value.inputs[0]] == 1:
                 families[x, bias is None].append((weights, bias))

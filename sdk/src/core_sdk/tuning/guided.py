@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import core_compiler as cc
+from core_compiler import ceil_div
 from core_compiler.records import Record
 
 from .search import Task
@@ -32,8 +33,8 @@ def _features(sizes: Sequence[int], choice: cc.Choice, rank: int | None) -> list
     for name, value in choice.config.items():
         if isinstance(value, int | float):
             put(name, value)
-            if value > 1:
-                put(f"{name} waste", max(-(-n // value) * value / max(n, 1) for n in (rows, columns)))
+            if isinstance(value, int) and value > 1:
+                put(f"{name} waste", max(ceil_div(n, value) * value / max(n, 1) for n in (rows, columns)))
         else:
             put(f"{name}={value}", 1)
     return [*row, math.nan if rank is None else rank]

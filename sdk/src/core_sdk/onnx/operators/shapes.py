@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import core_compiler as cc
-from core_compiler import DType, Value, ops
+from core_compiler import DType, Value, ceil_div, ops
 
 from .. import tensors as t
 from ..protos import dtype_of
@@ -124,7 +124,7 @@ def split(
     if split is not None:
         return tuple(pieces(x, axis, n.numbers(split)))
     count, extent = num_outputs or n.outputs, x.shape[axis]
-    size = -(-extent // count)
+    size = ceil_div(extent, count)
     return tuple(pieces(x, axis, [min(size, max(extent - i * size, 0)) for i in range(count)]))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import core_compiler as cc
-from core_compiler import Value, ops
+from core_compiler import Value, ceil_div, ops
 
 from .. import tensors as t
 from ..scope import Call
@@ -43,7 +43,7 @@ def window_of(
     window = ops.Window(tuple(kernel_shape), tuple(strides) or ones, unpadded, tuple(dilations) or ones)
     if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
         axes = zip(spatial, window.strides, window.spans, strict=True)
-        pairs = tuple(_halves(max((-(-n // s) - 1) * s + k - n, 0), auto_pad) for n, s, k in axes)
+        pairs = tuple(_halves(max((ceil_div(n, s) - 1) * s + k - n, 0), auto_pad) for n, s, k in axes)
     else:
         t.expect(auto_pad in ("NOTSET", "VALID", ""), f"there is no auto_pad {auto_pad!r}")
     return replace(window, pads=pairs) if pairs and auto_pad != "VALID" else window
@@ -92,7 +92,7 @@ def conv_transpose(
         if stride > 1 and dilation > 1:
             spaced = t.pad(t.unsqueeze(weights, axis + 3), {axis + 3: (0, dilation - 1)})
             weights, dilation = t.narrow(t.merge(spaced, axis + 2, axis + 4), axis + 2, 0, span), 1
-        taps.append(-(-weights.shape[axis + 2] // stride))
+        taps.append(ceil_div(weights.shape[axis + 2], stride))
         weights = t.pad(weights, {axis + 2: (0, -weights.shape[axis + 2] % stride)})
         reach = (taps[-1] - 1) * dilation
         skipped = min(before // stride, reach)
@@ -124,7 +124,7 @@ def _ceiled(window: ops.Window, spatial: cc.Shape, ceil_mode: int) -> ops.Window
     pads = []
     axes = zip(spatial, window.pads, window.spans, window.strides, strict=True)
     for n, (before, after), span, stride in axes:
-        last = -(-(n + before + after - span) // stride)
+        last = ceil_div(n + before + after - span, stride)
         last -= last * stride >= n + before
         pads.append((before, max(last * stride + span - n - before, 0)))
     return replace(window, pads=tuple(pads))

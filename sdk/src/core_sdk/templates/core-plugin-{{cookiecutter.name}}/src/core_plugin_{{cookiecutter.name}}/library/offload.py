@@ -44,7 +44,7 @@ def matmul(k: ir.Builder, w: cc.Workload) -> None:
     a, b = w.inputs
     assert isinstance(a, ir.Buffer) and isinstance(b, ir.Buffer)
     (height, depth), width = a.shape, b.shape[1]
-    for (tile,) in k.parallel(-(-height // ROWS)):
+    for (tile,) in k.parallel(cc.ceil_div(height, ROWS)):
         for row, rows in k.tile(tile, height, ROWS):
             pointers = a.address((row, 0)), b.address(), w.output.address((row, 0))
             k.call(SGEMM, *pointers, rows, width, depth)

@@ -50,10 +50,6 @@ def fsrcnn():
     return nn.Sequential(*layers, nn.ConvTranspose2d(56, 3, 9, 3, 4, 2))
 
 
-def audio(batch, rng):
-    return {"x": rng.standard_normal((batch, 80_000), np.float32)}
-
-
 MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
 FITTED = {  # The GPU heuristics were first fitted to these.
     "resnet50": (lambda: convolutional("resnet50"), image()),
@@ -72,7 +68,6 @@ OTHERS = {
     "segformer": (lambda: transformer("SegformerForSemanticSegmentation", num_labels=19), image(160, 288)),
     "bit": (lambda: transformer("BitForImageClassification", num_labels=1000), image(200, 152)),
     "fsrcnn": (fsrcnn, image(360, 640)),
-    "wav2vec": (lambda: transformer("Wav2Vec2Model"), audio),
     "t5": (lambda: transformer("T5EncoderModel"), tokens(45, WORDS[:1])),
 }
 NETWORKS = FITTED | OTHERS

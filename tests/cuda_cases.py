@@ -50,6 +50,7 @@ CASES = {
     "matmul-fp16": partial(matmul, (70, 512), (512, 64), "float16"),
     "matmul-fp16-odd": partial(matmul, (33, 129), (129, 19), "float16", constant=False),
     "matmul-fp16-gelu": partial(matmul, (16, 8), (8, 32), "float16", activation=ops.gelu),
+    "matmul-fp16-sigmoid": partial(matmul, (16, 8), (8, 32), "float16", activation=ops.sigmoid),
     "matmul-fp16-column": partial(matmul, (3, 1), (1, 1), "float16"),
     "matmul-bf16": partial(matmul, (130, 96), (96, 48), "bfloat16"),
     "matmul-int8": partial(matmul, (40, 512), (512, 32), "uint8"),

@@ -87,6 +87,14 @@ def test_a_saved_module_works_from_any_thread(tmp_path):
     np.testing.assert_array_equal(results, [2 * (X + n) for n in range(64)])
 
 
+@pytest.mark.parametrize("size", [0, 5, 1 << 20])
+def test_each_run_gives_new_arrays_of_any_size(size):
+    graph = cc.Graph()
+    graph.output("y", graph.input("x", (size,)) * 2)
+    module, x = cc.compile(graph, "cuda"), np.arange(size, dtype=np.float32)
+    np.testing.assert_array_equal([module.run({"x": x + n})[0] for n in range(2)], [2 * x, 2 * x + 2])
+
+
 def test_time_and_profile_cover_the_plan():
     module = doubling()
     assert len(module.executable.profile([X], 3)) == len(module.program.plan.steps)

@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 from cuda_cases import CASES, assert_right, configurations, conv, lower, matmul
 from support import random_inputs, relative_error
 
 import core_compiler as cc
-from core_compiler import ir
+from core_compiler import ir, ops
 from core_plugin_cuda import costs, tiling, winograd
 from core_sdk import interpreter
 
@@ -46,6 +47,24 @@ def test_winograd_is_right_in_the_interpreter(arch, size, monkeypatch):
     lowering, inputs = lower(graph, target, choice), random_inputs(graph)
     assert lowering.build().report.groups[0].implementation == "conv.cuda.winograd"
     assert relative_error(*interpreter.run(lowering, inputs), *graph.evaluate(inputs, wide=True)) < 1e-5
+
+
+def test_small_groups_are_left_to_the_portable_schedule():
+    def chosen(groups):
+        graph = conv((1, 8, 8, 64), 3, 64, "float16", groups=groups)
+        return cc.lower(graph, "cuda -arch=sm_90").selections[0].candidate.name
+
+    assert [chosen(16), chosen(4)] == ["conv.gpu.depthwise", "conv.cuda"]
+
+
+def test_a_half_sigmoid_takes_the_short_way_and_keeps_its_limits():
+    graph = cc.Graph()
+    product = graph.input("a", (8, 1), "float16") @ cc.constant(np.ones((1, 8), np.float16))
+    graph.output("y", ops.cast(ops.sigmoid(product), dtype="float16"))
+    inputs = {"a": np.float16([[-np.inf, -200, -12, 0, 3, 200, np.inf, np.nan]]).T}
+    lowering = cc.lower(graph, "cuda -arch=sm_90")
+    assert "reciprocal" in str(lowering.kernels[0])
+    np.testing.assert_allclose(*interpreter.run(lowering, inputs), *graph.evaluate(inputs), rtol=1e-3)
 
 
 def test_a_bulk_copy_reuses_a_stage_only_after_a_fence():

@@ -132,6 +132,7 @@ CASES = {
     "elementwise.gpu": [
         model(lambda a, b: ops.sigmoid(a) * b, (7, 12), (12,)),
         model(lambda a, b: ops.concat(a, b, axis=1), (7, 4), (7, 8)),
+        model(lambda a, b: a + b, (301, 12), (301, 1)),
     ],
 }
 
@@ -198,6 +199,14 @@ def test_a_few_long_rows_are_normalised_in_pieces():
 
     assert config(2, 1 << 20)["splits"] >= 64 and config(1, 2100, 12)["splits"] > 1
     assert "splits" not in config(4096, 8192) | config(1, 4096)
+
+
+def test_blocks_take_more_as_the_work_grows():
+    _, small = chosen(model(ops.relu, (64, 512)))
+    _, large = chosen(model(ops.relu, (4096, 4096)))
+    assert "turns" not in small and large["lanes"] * large["threads"] * large["turns"] >= 4096
+    _, wide = chosen(conv((16, 28, 28, 192), 192, 7, pad=3, groups=192))
+    assert wide["height"] * wide["width"] >= 14
 
 
 def test_winograd_is_chosen_only_where_it_wins():

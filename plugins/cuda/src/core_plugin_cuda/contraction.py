@@ -17,6 +17,7 @@ import core_compiler as cc
 from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr, Index
 from core_sdk.contraction import Contraction, is_depthwise
+from core_sdk.gpu import windows
 
 from . import costs, intrinsics as cu, tensorcores, tiling
 from .epilogue import Epilogue, Sink
@@ -29,6 +30,8 @@ def refusal(w: cc.Workload) -> str | None:
     a, b = (x.dtype for x in w.inputs)
     if is_depthwise(w):
         return "the convolution is depthwise"
+    if w.attrs.get("groups", 1) > 1 and not windows.refusal(w):
+        return "its groups are too small to fill a tile"
     if tensorcores.multiplies(a, b):
         return None
     if not a is b is DType.FLOAT32:

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as api
 
 import core_compiler as cc
@@ -25,8 +26,8 @@ from .target import capability
 
 _BINDINGS = 16
 """How many graphs are made for addresses that callers keep using."""
-_PIECE = 1 << 20
-"""The bytes of an input that travel while the next are being pinned."""
+_PINNED = 1 << 20
+"""Results of up to this many bytes come through pinned memory. The driver copies larger ones faster."""
 _TIMED_STEPS = 32
 """A shorter plan is timed several times over, since an event takes longer than a small kernel."""
 
@@ -69,11 +70,12 @@ class CudaExecutable(cc.Executable):
         self._seen: deque[tuple[int, ...]] = deque(maxlen=_BINDINGS)
         with gpu:
             loaded.load(program)
-            self._pinned = loaded.pin(plan.inputs + plan.outputs)
             self._inputs = [loaded.allocate(spec.nbytes) for spec in plan.inputs]
             self._outputs = [loaded.allocate(spec.nbytes) for spec in self._results]
+            count = len(self._results)
+            loaded.pin({n: x for n, x in enumerate(plan.outputs) if x.nbytes <= _PINNED or n >= count})
             # The kernels write the checks straight to the host.
-            self._checks = self._pinned[len(plan.inputs) + len(self._results) :]
+            self._checks = [loaded.views[n].ctypes.data for n in range(count, len(plan.outputs))]
             self._graph = loaded.capture(plan.steps, self._inputs, self._outputs + self._checks)
 
     def adopt(self, spec: cc.TensorSpec, value: object) -> Resident | None:
@@ -81,36 +83,48 @@ class CudaExecutable(cc.Executable):
 
     def run(self, inputs: Sequence[cc.Array | Resident]) -> list[Any]:
         streams = [x.stream for x in inputs if isinstance(x, Resident)]
-        stream = streams[0] if streams else self._loaded.stream
         with self._lock, self._gpu:
-            for other in set(streams) - {stream}:
-                call(api.cuStreamSynchronize, other)
-            sources = [self._source(number, x, stream) for number, x in enumerate(inputs)]
-            if streams:
-                results = [self._device_array(n, stream) for n in range(len(self._results))]
-                targets = [result.pointer for result in results]
-            else:
-                results, targets = [], self._pinned[len(inputs) :][: len(self._results)]
-            if streams and (graph := self._binding(sources, targets)) is not None:
-                call(api.cuGraphLaunch, graph, stream)
-            else:
-                _copy(self._plan.inputs, sources, self._inputs, stream)
-                call(api.cuGraphLaunch, self._graph, stream)
-                _copy(self._results, self._outputs, targets, stream)
-            call(api.cuStreamSynchronize, stream)
-            return [*results, *(x.copy() for x in self._loaded.views[len(inputs) + len(results) :])]
+            results = self._run_resident(inputs, streams) if streams else self._run_from_host(inputs)
+            checks = range(len(results), len(self._plan.outputs))
+            return [*results, *(self._loaded.views[n].copy() for n in checks)]
 
-    def _source(self, number: int, x: cc.Array | Resident, stream: int) -> int:
-        """Where an input is on the GPU, once `stream` has done what is queued."""
-        if isinstance(x, Resident):
-            return x.pointer
-        source, pinned = x.reshape(-1), self._loaded.views[number].reshape(-1)
-        device, host, step = self._inputs[number], self._pinned[number], _PIECE // x.itemsize
-        for start in range(0, x.size, step):
-            piece, at = source[start : start + step], start * x.itemsize
-            pinned[start : start + step] = piece
-            call(api.cuMemcpyHtoDAsync, device + at, host + at, piece.nbytes, stream)
-        return self._inputs[number]
+    def _run_from_host(self, inputs: Sequence[cc.Array | Resident]) -> list[Any]:
+        stream, pinned = self._loaded.stream, self._loaded.views
+        self._sources(inputs, stream)
+        call(api.cuGraphLaunch, self._graph, stream)
+        arrays = [
+            pinned[n] if n in pinned else np.empty(spec.shape, spec.dtype.numpy)
+            for n, spec in enumerate(self._results)
+        ]
+        for array, pointer in zip(arrays, self._outputs, strict=True):
+            call(api.cuMemcpyDtoHAsync, array.ctypes.data, pointer, array.nbytes, stream)
+        call(api.cuStreamSynchronize, stream)
+        return [array.copy() if n in pinned else array for n, array in enumerate(arrays)]
+
+    def _run_resident(self, inputs: Sequence[cc.Array | Resident], streams: list[int]) -> list[Any]:
+        stream = streams[0]
+        for other in set(streams) - {stream}:
+            call(api.cuStreamSynchronize, other)
+        sources = self._sources(inputs, stream)
+        results = [self._device_array(n, stream) for n in range(len(self._results))]
+        targets = [result.pointer for result in results]
+        if (graph := self._binding(sources, targets)) is not None:
+            call(api.cuGraphLaunch, graph, stream)
+        else:
+            _copy(self._plan.inputs, sources, self._inputs, stream)
+            call(api.cuGraphLaunch, self._graph, stream)
+            _copy(self._results, self._outputs, targets, stream)
+        call(api.cuStreamSynchronize, stream)
+        return results
+
+    def _sources(self, inputs: Sequence[cc.Array | Resident], stream: int) -> list[int]:
+        """Where the inputs are on the GPU, once `stream` has done what is queued."""
+        pointers = []
+        for x, place in zip(inputs, self._inputs, strict=True):
+            if not isinstance(x, Resident):
+                call(api.cuMemcpyHtoDAsync, place, x.ctypes.data, x.nbytes, stream)
+            pointers.append(x.pointer if isinstance(x, Resident) else place)
+        return pointers
 
     def _binding(self, sources: list[int], targets: list[int]) -> Any:
         """The graph for these addresses, if they have come before and suit the kernels' loads."""
@@ -157,8 +171,7 @@ class CudaExecutable(cc.Executable):
         loaded, seconds = self._loaded, []
         with self._lock, self._gpu as cuda:
             stream = cuda.Stream()
-            sources = [self._source(number, x, stream.handle) for number, x in enumerate(inputs)]
-            _copy(self._plan.inputs, sources, self._inputs, stream.handle)
+            _copy(self._plan.inputs, self._sources(inputs, stream.handle), self._inputs, stream.handle)
             events = [(cuda.Event(), cuda.Event()) for _ in range(repeats + 1)]
             for steps in plans:
                 graph = loaded.capture(steps, self._inputs, self._outputs + self._checks)

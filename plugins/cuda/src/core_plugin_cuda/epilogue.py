@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr, Index
 
-from .intrinsics import exp2
+from .intrinsics import exp2, reciprocal
 from .tiles import start_of
 
 _REGISTERS = 32
@@ -80,25 +81,35 @@ class Epilogue:
             k.store_flat(self.sink.output, site.position, final, site.mask)
 
     def _cheapened(self, x: Expr) -> Expr:
-        """Uses what has been loaded. Where a half type is stored, GELU takes a shorter way."""
-        if self.sink.output.dtype.is_half and isinstance(x, ir.Apply) and x.op == "fma":
-            erf, *halves = x.args
-            if isinstance(erf, ir.Apply) and erf.op == "erf" and x.dtype is DType.FLOAT32:
-                if all(ir.is_const(half, 0.5) for half in halves):
-                    return self._distribution(self.k.let(erf.args[0]))
+        """Uses what has been loaded. Where a half type is stored, GELU and sigmoid take shorter ways."""
+        if self.sink.output.dtype.is_half and x.dtype is DType.FLOAT32:
+            match x:
+                case ir.Apply(op="fma", args=(ir.Apply(op="erf", args=(y,)), a, b)) if _are(0.5, a, b):
+                    return self._distribution(self.k.let(y))
+                case ir.Apply(op="div", args=(a, ir.Apply(op="add", args=(b, ir.Apply(op="exp") as power)))):
+                    if _are(1, a, b):
+                        quick = self._each(exp2, power.args[0] * math.log2(math.e))
+                        return self._each(reciprocal, 1 + quick)
         return self.known.get(x, x)
+
+    def _each(self, function: ir.Intrinsic, x: Expr) -> Expr:
+        x = self.k.let(x)
+        return ir.join([self.k.call(function, ir.lanes_of(x, n)) for n in range(x.lanes)])
 
     def _distribution(self, x: Expr) -> Expr:
         """(1 + erf(x)) / 2."""
         size, power = ir.unary("fabs", x), ir.as_expr(_LOG_TAIL[0])
         for coefficient in _LOG_TAIL[1:]:
             power = ir.fma(power, size, coefficient)
-        power = self.k.let(power)
-        tail = ir.join([self.k.call(exp2, ir.lanes_of(power, n)) for n in range(x.lanes)])
+        tail = self._each(exp2, power)
         return ir.where(x < 0, tail, 1 - tail)
 
     def _missing(self, sites: Sequence[_Site]) -> list[ir.Load]:
         return list(dict.fromkeys(x for site in sites for x in site.loads if x not in self.known))
+
+
+def _are(number: float, *values: Expr) -> bool:
+    return all(ir.is_const(x, number) for x in values)
 
 
 def _registers(loads: Iterable[Expr]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ class Loaded:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.views: list[cc.Array] = []
+        self.views: dict[int, cc.Array] = {}
         """Of the pinned memory, which pycuda frees with the last of them."""
         self._owned: list[Any] = []
         self._modules: list[Any] = []
@@ -52,14 +52,13 @@ class Loaded:
             self._owned.append(cuda.mem_alloc(max(nbytes, 1)))
         return int(self._owned[-1])
 
-    def pin(self, specs: Sequence[cc.TensorSpec]) -> list[int]:
-        """Makes a view for each tensor in one block of pinned memory, and gives their addresses."""
-        *offsets, total = cc.constant_offsets([spec.nbytes for spec in specs])
+    def pin(self, specs: Mapping[int, cc.TensorSpec]) -> None:
+        """Makes a view for each of these outputs in one block of pinned memory."""
+        *offsets, total = cc.constant_offsets([spec.nbytes for spec in specs.values()])
         with self.gpu as cuda:
             memory = cuda.pagelocked_empty(total + 1, np.uint8)
-        for at, spec in zip(offsets, specs, strict=True):
-            self.views.append(memory[at : at + spec.nbytes].view(spec.dtype.numpy).reshape(spec.shape))
-        return [memory.ctypes.data + at for at in offsets]
+        for at, (number, spec) in zip(offsets, specs.items(), strict=True):
+            self.views[number] = memory[at : at + spec.nbytes].view(spec.dtype.numpy).reshape(spec.shape)
 
     def capture(self, steps: Sequence[cc.Step], inputs: Sequence[int], outputs: Sequence[int]) -> Any:
         """A graph of `steps`, with the plan's inputs and outputs at these addresses."""

@@ -59,6 +59,15 @@ exp2 = intrinsic(
 )
 """Right to two units in the last place."""
 
+reciprocal = intrinsic(
+    "reciprocal",
+    ("float32",),
+    "float32",
+    'asm("rcp.approx.ftz.f32 %0, %1;" : "=f"($out) : "f"($0));',
+    np.reciprocal,
+)
+"""Right to one."""
+
 # Programmatic dependent launch
 
 await_inputs = intrinsic("await_inputs", (), None, "await_inputs()")

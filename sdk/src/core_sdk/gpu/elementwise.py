@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import product
 
 import core_compiler as cc
 from core_compiler import ceil_div, ir
@@ -30,19 +29,32 @@ def _is_coalesced(w: cc.Workload, lanes: int) -> bool:
 
 
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
+    """An H100 starts only one block in 1.2 ns, so once they fill the machine each takes more."""
     machine, size = w.target.machine, w.definition.size
     most, choices = widest(size, w.dtype), [1]
     for lanes in (2, 4, 8):
         if lanes <= most and _is_coalesced(w, lanes):
             choices.insert(0 if fills(machine, 4 * size // lanes) else len(choices), lanes)
-    return ({"lanes": lanes, "threads": n} for n, lanes in product(block_sizes(machine), choices))
+    usual, largest = block_sizes(machine)[0], max(block_sizes(machine))
+    for lanes in choices:
+        growing = [(usual, 1), *((largest, turns) for turns in (1, 2, 4, 8) if lanes * turns <= 16)]
+        enough = (x for x in growing if size <= 4 * machine.cores * lanes * math.prod(x))
+        blocks = [next(enough, growing[-1]), *growing, *((n, 1) for n in block_sizes(machine))]
+        for threads, turns in dict.fromkeys(blocks):
+            yield {"lanes": lanes, "threads": threads} | ({"turns": turns} if turns > 1 else {})
 
 
 @cc.schedule("elementwise.gpu", _space)
-def elementwise(k: ir.Builder, w: cc.Workload, lanes: int, threads: int) -> None:
-    for (position,) in spread(k, [w.definition.size // lanes], threads):
-        index = _vector_index(position, w.shape, lanes)
-        w.store(k, index, w.definition[index])
+def elementwise(k: ir.Builder, w: cc.Workload, lanes: int, threads: int, turns: int = 1) -> None:
+    """A thread has a vector in each of `turns` parts of the result, and reads all before it writes any."""
+    count = w.definition.size // lanes
+    part = ceil_div(count, turns * threads) * threads if turns > 1 else count
+    for (first,) in spread(k, [part], threads):
+        positions = [first + start for start in range(0, count, part)]
+        indices = [_vector_index(ir.minimum(position, count - 1), w.shape, lanes) for position in positions]
+        values = [k.let(w.definition[index]) for index in indices]
+        for position, index, value in zip(positions, indices, values, strict=True):
+            w.store(k, index, value, position < count)
 
 
 def _split(w: cc.Workload) -> int | None:

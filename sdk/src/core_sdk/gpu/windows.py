@@ -5,8 +5,9 @@ The taps are unrolled, so that neighbouring pixels share the loads that they hav
 
 import math
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
+from typing import NamedTuple
 
 import core_compiler as cc
 from core_compiler import ceil_div, ir
@@ -33,44 +34,65 @@ def refusal(w: cc.Workload) -> str | None:
     return "the window is too large to unroll" if taps * channels > most else None
 
 
+class _Share(NamedTuple):
+    """A thread's results: some channels of a patch of pixels."""
+
+    lanes: int
+    height: int
+    width: int
+
+    def along(self, shape: cc.Shape) -> cc.Shape:
+        """Its extent along each axis of a result."""
+        return (*(1,) * len(shape), self.height, self.width, self.lanes)[-len(shape) :]
+
+    def grid(self, shape: cc.Shape) -> list[int]:
+        return list(map(ceil_div, shape, self.along(shape)))
+
+
+def _terms_of_a_sum(w: cc.Workload) -> int:
+    return math.prod(w.attrs["window"].size) * _group(w)[0]
+
+
+def _memory_cost(w: cc.Workload, share: _Share) -> float:
+    """For small windows: a thread has more to do as the work grows, in more pixels sooner than channels."""
+    words = max(w.inputs[0].dtype.size, w.output.dtype.size) / 4
+    most = 16 if max(w.attrs["window"].strides, default=1) == 1 else 4
+    wanted = min(max(w.definition.size * words / (768 * w.target.machine.cores), 2), most)
+    work, vector = words * math.prod(share) / wanted, words * share.lanes / 1.4
+    return abs(math.log2(work)) + abs(math.log2(vector)) / 2 + 10 * (share.height > 2 or share.width > 4)
+
+
+def _instruction_cost(w: cc.Workload, share: _Share) -> float:
+    """For large windows: the instructions that a multiprocessor issues, fitted to times on an H100."""
+    window, machine, terms = w.attrs["window"], w.target.machine, _terms_of_a_sum(w)
+    reach = zip(share.along(w.shape)[1:-1], window.strides, window.size, strict=True)
+    loads = terms + math.prod(min((n - 1) * stride + size, n * size) for n, stride, size in reach)
+    instructions = terms * math.prod(share) + loads * (4 + 1.5 * share.lanes * w.inputs[0].dtype.size)
+    warps = math.prod(share.grid(w.shape)) / (machine.warp * machine.cores)
+    return instructions * (warps + 4) * (1 + (8 * math.prod(share) > machine.registers + 1))
+
+
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
-    """A thread has more to do as the work grows, and in more pixels sooner than in more channels."""
-    machine, dtype = w.target.machine, w.inputs[0].dtype
-    assert isinstance(w.definition, cc.Compute)
-    terms, has_rows = math.prod(w.definition.extents), len(w.shape) > 3 and w.shape[-3] > 1
-    channels, filters = _group(w)
-    shapes = [
-        (lanes, height, width)
-        for lanes in (1, 2, 4, 8)
-        for height, width in _PATCHES
-        if lanes <= widest(filters if channels > 1 else w.shape[-1], dtype)
+    (channels, filters), terms = _group(w), _terms_of_a_sum(w)
+    has_rows = len(w.shape) > 3 and w.shape[-3] > 1
+    shares = [
+        _Share(lanes, height, width)
+        for lanes, (height, width) in product((1, 2, 4, 8), _PATCHES)
+        if lanes <= widest(filters if channels > 1 else w.shape[-1], w.inputs[0].dtype)
         and width <= w.shape[-2]
         and (height == 1 or has_rows)
-        and lanes * height * width <= 64
-        and (height * width == 1 or height * width * terms * lanes <= _MOST_TERMS)
+        and lanes * height * width <= min(64, _MOST_TERMS // terms)
     ]
-    most = 16 if max(w.attrs["window"].strides, default=1) == 1 else 4
-    words = min(max(w.definition.size * dtype.size / 4 / (768 * machine.cores), 2), most)
-
-    def distance(shape: tuple[int, int, int]) -> float:
-        width = shape[0] * dtype.size / 4
-        large = shape[1] * shape[2] > 1 and (
-            shape[1] * shape[2] * terms > 128 or shape[1] > 2 or shape[2] > 4
-        )
-        return (
-            10 * large + abs(math.log2(width * shape[1] * shape[2] / words)) + abs(math.log2(width / 1.4)) / 2
-        )
-
-    for threads, (lanes, height, width) in product(block_sizes(machine), sorted(shapes, key=distance)):
-        yield {"lanes": lanes, "height": height, "width": width, "threads": threads}
+    shares.sort(key=partial(_instruction_cost if terms > 9 else _memory_cost, w))
+    for threads, share in product(block_sizes(w.target.machine), shares):
+        yield {**share._asdict(), "threads": threads}
 
 
 def _build(k: ir.Builder, w: cc.Workload, lanes: int, height: int, width: int, threads: int) -> None:
-    definition = w.definition
+    definition, share = w.definition, _Share(lanes, height, width)
     assert isinstance(definition, cc.Compute) and definition.reduction
-    reduction = definition.reduction
-    patch = (*(1,) * len(w.shape), height, width, lanes)[-len(w.shape) :]
-    for origin in spread(k, [ceil_div(n, size) for n, size in zip(w.shape, patch, strict=True)], threads):
+    reduction, patch = definition.reduction, share.along(w.shape)
+    for origin in spread(k, share.grid(w.shape), threads):
         first = origin[-1] * lanes
         pixels = [
             tuple(at * size + n for at, size, n in zip(origin, patch, offsets, strict=False))

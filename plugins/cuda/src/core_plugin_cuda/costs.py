@@ -27,8 +27,6 @@ class Costs(NamedTuple):
     step: float
     stall: float
     """For a step's tiles to arrive, shared among the steps that are in flight."""
-    arrival: float
-    """More, for each thousand bytes in those tiles."""
     slices: float
     split: float
     product: float
@@ -52,10 +50,6 @@ class Costs(NamedTuple):
     exposed: float
     """More for results, and for the first tiles, when no other block has work to do meanwhile."""
     filling: float
-    fused: float
-    """For each instruction of the fused ops on a thousand results."""
-    serial: float
-    """For each of them on one result of a thread's own, which it finishes one after another."""
     memory: float
     """For a thousand bytes of all that the kernel touches, if every multiprocessor took its share."""
     ragged: float
@@ -66,34 +60,31 @@ class Costs(NamedTuple):
 
 _UNITS = ("fma", "outer", "mma", "wgmma")
 _FITTED = {
-    "launch": (641, 552, 659, 202),
-    "crowded": (9.09, 12, 141, 8.94),
-    "wave": (91, 138, 267, 652),
-    "step": (92.7, 334, 61.9, 44.7),
-    "stall": (66.2, 72.4, 124, 267),
-    "arrival": (0.55, 1.28, 12.3, 6.83),
-    "slices": (137, 38, 61.2, 132),
-    "split": (152, 164, 221, 426),
-    "product": (3.84, 3.84, 0.18, 0.0744),
-    "per_row": (3.68, 0.248, 18.4, 0.631),
-    "per_column": (4.73, 4.24, 23.7, 122),
-    "uneven": (0.131, 0.266, 0.201, 0.0154),
-    "alone": (0.336, 0.413, 0.156, 0.0474),
-    "copy": (1.27, 1.32, 1.3, 0.592),
-    "windowed": (1.04, 10.4, 6.81, 5.91),
-    "narrow": (3.02, 1.29, 3.78, 3.75),
-    "left": (12.1, 48, 6.65, 5.83),
-    "right": (0.208, 0.402, 3.05, 1.09),
-    "result": (2.05, 9.24, 2.36, 2.79),
-    "sliced": (5.88, 5.21, 5.25, 4.6),
-    "sent": (26, 24, 63.1, 34.3),
-    "exposed": (23.1, 15.7, 7.2, 9.8),
-    "filling": (13, 26.4, 6.02, 4.42),
-    "fused": (1.01, 0.975, 3.36, 2.52),
-    "serial": (0.55, 1.09, 0.657, 1.47),
-    "memory": (21.9, 28.9, 34.3, 36),
-    "ragged": (0.208, 0.488, 0.0755, 0.262),
-    "overlap": (1.1, 1.52, 1.27, 1.23),
+    "launch": (559, 499, 585, 143),
+    "crowded": (9.18, 12, 82.9, 11.9),
+    "wave": (86.6, 134, 90.4, 586),
+    "step": (138, 370, 96.5, 59),
+    "stall": (58.4, 81.4, 162, 486),
+    "slices": (255, 38.1, 68, 227),
+    "split": (113, 158, 237, 306),
+    "product": (4.05, 3.9, 0.3, 0.24),
+    "per_row": (2.42, 0.246, 18.7, 0.636),
+    "per_column": (6.13, 4.14, 20.2, 51.2),
+    "uneven": (0.16, 0.369, 0.199, 0.0152),
+    "alone": (0.424, 0.324, 0.143, 0.0557),
+    "copy": (1.3, 1.33, 1.21, 0.59),
+    "windowed": (1.05, 11.1, 2.18, 0.8),
+    "narrow": (3.89, 1.38, 2.98, 5.46),
+    "left": (13.4, 49, 5.3, 4.38),
+    "right": (0.201, 0.393, 5.91, 2.1),
+    "result": (2.07, 9.18, 2.65, 2.27),
+    "sliced": (4.56, 5.21, 6.74, 7.29),
+    "sent": (23.2, 24, 45.6, 49.3),
+    "exposed": (25.4, 15.3, 12.9, 19.3),
+    "filling": (9.5, 23.8, 5.84, 13.9),
+    "memory": (20, 27.8, 23.7, 20.5),
+    "ragged": (0.255, 0.342, 0.124, 0.366),
+    "overlap": (1.15, 1.54, 1.24, 1.34),
 }
 COSTS = {unit: Costs(**{name: row[n] for name, row in _FITTED.items()}) for n, unit in enumerate(_UNITS)}
 
@@ -121,14 +112,13 @@ def microseconds(t: Tiling, p: Problem, machine: cc.Machine) -> Any:
     arithmetic = t.rows * t.columns * depth * c.product * slowing + left * issue
     loads = left * c.left * np.minimum(p.rows / t.rows, 1) + right * c.right
     sums = 4 * (c.sliced * t.slices * (t.slices > 1) + c.sent * (t.split > 1))
-    busy = overlapped(arithmetic, loads) + area * ((c.result * p.traffic + c.fused * p.work) / t.split + sums)
+    busy = overlapped(arithmetic, loads) + area * (c.result * p.traffic / t.split + sums)
 
-    first = (t.rows + t.columns) * t.depth * p.size / 1000
     stalls = np.maximum(steps - t.stages, 0) / (t.stages - 1 - (t.unit == "wgmma") * (t.stages > 3))
-    latency = c.wave + c.step * steps + (c.stall + c.arrival * first) * stalls
+    latency = c.wave + c.step * steps + c.stall * stalls
     latency = latency + c.slices * (t.slices > 1) + c.split * (t.split > 1)
+    first = (t.rows + t.columns) * t.depth * p.size / 1000
     latency = latency + c.filling * first + c.exposed * area * p.traffic / t.split
-    latency = latency + c.serial * p.work * t.rows * t.columns / (t.threads * t.split)
     touched = (p.rows * p.depth / p.taps + p.depth * p.columns) * p.size
     touched = p.batch * (touched + p.rows * p.columns * p.traffic) / 1000 / machine.cores
     queue = queue + c.ragged * (-queue % together)

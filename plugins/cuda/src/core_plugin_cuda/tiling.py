@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import core_compiler as cc
-from core_compiler import ceil_div, ir
+from core_compiler import ceil_div
 from core_sdk.contraction import Contraction
 
 
@@ -57,8 +57,6 @@ class Problem(NamedTuple):
     """The bytes in an element of an operand."""
     traffic: int
     """The bytes of the result and of the fused ops' operands, for each element of the result."""
-    work: int = 1
-    """Roughly the instructions of the fused ops, for each element too."""
 
     @classmethod
     def of(cls, w: cc.Workload) -> Problem:
@@ -66,17 +64,9 @@ class Problem(NamedTuple):
         fused = [x for x in w.group.inputs if x.size == anchor.size and x not in anchor.inputs]
         traffic = sum(x.dtype.size for x in (w.group.root, *fused))
         depth, size = c.total_depth, w.inputs[0].dtype.size
-        return cls(c.batch, c.rows, c.columns, depth, depth // c.depth[-1], size, traffic, _work(w))
+        return cls(c.batch, c.rows, c.columns, depth, depth // c.depth[-1], size, traffic)
 
 
-def _work(w: cc.Workload) -> int:
-    _, final = w.finish(ir.counters(w.shape), ir.Var("result", w.dtype))
-    applied = [x.op for x in ir.walk(final) if isinstance(x, ir.Apply) and x.dtype.is_float]
-    dear = 4 if w.output.dtype.is_half else 8  # The epilogue has shorter ways to a half type.
-    return 1 + sum(dear if op in _FUNCTIONS else 1 for op in applied)
-
-
-_FUNCTIONS = ("exp", "erf", "tanh", "log", "div", "pow")
 _WARP_TILES = {
     "fma": [(16, 16), (32, 16), (16, 32), (32, 32), (32, 48), (32, 64), (64, 32), (64, 64)],
     "outer": [(32, 32), (32, 48), (32, 64), (64, 32), (64, 48), (64, 64)],

@@ -65,11 +65,14 @@ def _memory_cost(w: cc.Workload, share: _Share) -> float:
 def _instruction_cost(w: cc.Workload, share: _Share) -> float:
     """For large windows: the instructions that a multiprocessor issues, fitted to times on an H100."""
     window, machine, terms = w.attrs["window"], w.target.machine, _terms_of_a_sum(w)
-    reach = zip(share.along(w.shape)[1:-1], window.strides, window.size, strict=True)
-    loads = terms + math.prod(min((n - 1) * stride + size, n * size) for n, stride, size in reach)
-    instructions = terms * math.prod(share) + loads * (4 + 1.5 * share.lanes * w.inputs[0].dtype.size)
+    axes = zip(share.along(w.shape)[1:-1], window.strides, window.size, strict=True)
+    reach = [min((n - 1) * stride + size, n * size) for n, stride, size in axes]
+    loads, sums = terms + math.prod(reach), math.prod(share)
+    instructions = terms * sums + loads * (4 + 1.5 * share.lanes * w.inputs[0].dtype.size)
+    held = sums + share.height * reach[-1] * max(share.lanes, _group(w)[0])
+    crowded = 8 * sums > machine.registers + 1 or held > machine.registers
     warps = math.prod(share.grid(w.shape)) / (machine.warp * machine.cores)
-    return instructions * (warps + 4) * (1 + (8 * math.prod(share) > machine.registers + 1))
+    return instructions * (warps + 4) * (1 + crowded)
 
 
 def _space(w: cc.Workload) -> Iterator[cc.Config]:

@@ -18,7 +18,16 @@ from .search import Task
 _SIZES = 12
 _SLOTS = 96
 """Columns for configuration values, which share them by a hash of their names."""
-_SETTINGS = {"max_depth": 6, "eta": 0.2, "min_child_weight": 1, "lambda": 0.3, "nthread": 1, "verbosity": 0}
+_SETTINGS = {
+    "max_depth": 6,
+    "colsample_bynode": 0.5,
+    "subsample": 0.85,
+    "eta": 0.2,
+    "min_child_weight": 1,
+    "lambda": 0.3,
+    "nthread": 1,
+    "verbosity": 0,
+}
 
 
 def _features(sizes: Sequence[int], choice: cc.Choice, rank: int | None) -> list[float]:
@@ -37,6 +46,8 @@ def _features(sizes: Sequence[int], choice: cc.Choice, rank: int | None) -> list
                 put(f"{name} waste", max(ceil_div(n, value) * value / max(n, 1) for n in (rows, columns)))
         else:
             put(f"{name}={value}", 1)
+    # Tile sizes multiply into the registers or the memory that a kernel needs.
+    put("product", math.prod(x for x in choice.config.values() if isinstance(x, int) and x > 0))
     return [*row, math.nan if rank is None else rank]
 
 
@@ -60,7 +71,7 @@ class Guided:
     """Tries what a boosted-tree model expects to be fastest, learning from every task's records.
 
     It predicts a candidate's time relative to its task's untuned one. Each implementation's favourite
-    comes first. Until there is something to learn from, and then one time in five, it tries a stranger.
+    comes first. Until there is something to learn from, and more often as gains dry up, it tries a stranger.
     """
 
     def __init__(self, history: Sequence[Record], seed: int) -> None:
@@ -86,7 +97,7 @@ class Guided:
             self._spaces[task, name] = _Space(task, name)
         space = self._spaces[task, name]
         untried = np.flatnonzero(~np.isin(space.positions, list(task.tried)))
-        if len(self.history) < 6 or self._rng.random() < 0.2:
+        if len(self.history) < 3 or self._rng.random() < min(0.04 * task.stale, 0.25):
             # A space lists its most promising configurations first.
             return int(space.positions[untried[int(len(untried) ** self._rng.random() ** 0.5) - 1]])
         if len(self.history) > len(self._rows) * 1.03:

@@ -7,6 +7,7 @@ from support import random_array, relative_error
 
 import core_compiler as cc
 from core_compiler import ops
+from core_plugin_cuda.tiling import Tiling
 
 
 def _constant(shape, dtype):
@@ -65,6 +66,14 @@ CASES = {
     "attention-thin": partial(attention, 1, 1, 1, 1, 1, "float16", bias=(1, 1)),
     "attention-bf16": partial(attention, 1, 20, 50, 64, 64, "bfloat16"),
 }
+
+
+def unbiased():
+    """A product that is rounded as it is, in a tiling whose last steps overlap."""
+    graph = cc.Graph()
+    y = graph.input("a", (360, 512), "float16") @ _constant((512, 1536), "float16")
+    graph.output("y", ops.cast(y, dtype="float16"))
+    return graph, cc.Choice("matmul.cuda", Tiling("wgmma", 64, 96, 64, 16, 96, 12, 1, 1)._asdict())
 
 
 def configurations(graph, target, count):

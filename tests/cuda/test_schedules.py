@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from cuda_cases import CASES, assert_right, configurations, conv, lower, matmul
+from cuda_cases import CASES, assert_right, configurations, conv, lower, matmul, unbiased
 from support import random_inputs, relative_error
 
 import core_compiler as cc
@@ -80,6 +80,13 @@ def test_a_bulk_copy_reuses_a_stage_only_after_a_fence():
             if "copy_bulk_float16" in names:
                 before.add((choice.config["unit"], names[names.index("Barrier") - 1]))
     assert before == {("mma", "fence_engines"), ("wgmma", "fence_engines")}
+
+
+@pytest.mark.gpu
+def test_a_product_with_no_bias_is_whole_when_it_is_rounded():
+    graph, choice = unbiased()
+    inputs = random_inputs(graph)
+    assert_right(graph, inputs, *cc.compile(graph, "cuda", choose=lambda _: choice).run(inputs))
 
 
 @pytest.mark.gpu

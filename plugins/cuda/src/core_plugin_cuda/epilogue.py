@@ -10,6 +10,7 @@ from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr, Index
 
 from .intrinsics import exp2, reciprocal
+from .tensorcores import pack
 from .tiles import start_of
 
 _REGISTERS = 32
@@ -77,7 +78,7 @@ class Epilogue:
                     stop += 1
                 self.known |= {x: k.let(x) for x in self._missing(self.sites[number:stop])}
             self.known[site.result] = k.let(value.cast(self.sink.dtype))
-            final = ir.rewrite(site.final, self._cheapened)
+            final = ir.rewrite(site.final, lambda x: self._paired(self._cheapened(x)))
             k.store_flat(self.sink.output, site.position, final, site.mask)
 
     def _cheapened(self, x: Expr) -> Expr:
@@ -91,6 +92,22 @@ class Epilogue:
                         quick = self._each(exp2, power.args[0] * math.log2(math.e))
                         return self._each(reciprocal, 1 + quick)
         return self.known.get(x, x)
+
+    def _paired(self, x: Expr) -> Expr:
+        """Rounds to a half type two lanes at a time.
+
+        Left to pair them itself, CUDA 13.0's assembler may put the instruction ahead of the wait for
+        wgmma, where it reads sums that are not finished.
+        """
+        match x:
+            case ir.Apply(op="cast", args=(wide,)) if x.dtype.is_half and wide.dtype is DType.FLOAT32:
+                if x.lanes % 2 == 0:
+                    wide = self.k.let(wide)
+                    words = [
+                        self.k.call(pack(x.dtype), ir.lanes_of(wide, n, 2)) for n in range(0, x.lanes, 2)
+                    ]
+                    return ir.bitcast(ir.join(words), x.dtype)
+        return x
 
     def _each(self, function: ir.Intrinsic, x: Expr) -> Expr:
         x = self.k.let(x)

@@ -108,7 +108,7 @@ def test_a_strategy_for_mytarget_is_never_silently_ignored(tmp_path, dist):
 
     schedule = user.folder / "core-plugin-mytarget/src/core_plugin_mytarget/matmul.py"
     vectorised = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    schedule.write_text(vectorised.replace("-(-width // lanes)", "max(width // lanes, 1)"))
+    schedule.write_text(vectorised.replace("cc.ceil_div(width, lanes)", "max(width // lanes, 1)"))
     failure = user.sh("sdk test mytarget --case matmul.primes", status=1)
     assert "matmul.py:" in failure and "is never written" in failure
 

@@ -123,11 +123,9 @@ class Guided:
 
     def _learn(self) -> None:
         for record in self.history[len(self._rows) :]:
-            slowdown = math.inf
+            task, slowdown = (record.workload, record.device), math.inf
             if record.time:
-                slowdown = record.time / self._baselines.setdefault(
-                    (record.workload, record.device), record.time
-                )
+                slowdown = record.time / self._baselines.setdefault(task, record.time)
             self._rows.append(_features(record.sizes, record.choice, record.rank))
             self._targets.append(min(math.log(slowdown), 1))
         weights = np.exp(-2 * np.array(self._targets))  # The order of the fast ones is what matters.

@@ -22,6 +22,7 @@ from ..samples import seeded_inputs
 _COLD_BYTES = 64 << 20
 """Weights beyond this many bytes fall out of any last-level cache."""
 _PERIOD = 262_147
+"""A prime: the elements after which a large input repeats, since drawing them is slow."""
 _SECONDS = 0.03
 """How long to go on repeating one measurement."""
 
@@ -130,7 +131,6 @@ def prepare(problem: Problem, choice: cc.Choice, remote: str | None) -> Outcome:
 
 
 def _inputs(specs: Sequence[cc.TensorSpec]) -> dict[str, cc.Array]:
-    """Seeded data. Drawing it is slow, so a large input repeats, with a period that no shape has."""
     short = seeded_inputs([replace(spec, shape=(min(math.prod(spec.shape), _PERIOD),)) for spec in specs])
     return {spec.name: np.resize(short[spec.name], spec.shape) for spec in specs}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -122,4 +121,6 @@ class Executable(ABC):
         try:
             return sum(self.profile(inputs, repeats))
         except TargetError:
+            import statistics  # Only the tuner comes here, and every command imports this module.
+
             return statistics.median(self.time(inputs, repeats))

@@ -117,9 +117,7 @@ def transport_for(url: str | None, emulator: Emulator) -> Transport:
     except ValueError as error:
         raise cc.InputError(f"cannot read the remote {url!r}: {error}") from None
     place, name = unquote(parts.netloc), f"{parts.scheme}://{parts.netloc}"
-    if not parts.scheme:
-        raise cc.InputError(f"{url!r} is not a remote; write {_EXAMPLES}")
-    if parts.path.strip("/") or parts.fragment:
+    if parts.scheme and (parts.path.strip("/") or parts.fragment):
         raise cc.InputError(f"a remote has no path; name a folder with {name}?dir=FOLDER")
     match parts.scheme:
         case "ssh" if parts.password is not None:

@@ -8,7 +8,7 @@ from models import MODELS
 
 import core_compiler as cc
 from core_sdk import tools
-from core_sdk.verify import expected_outputs
+from core_sdk.checking.verify import expected_outputs
 
 RUNS = [
     ("mobilenetv2-int8", "hexagon", 0.05),

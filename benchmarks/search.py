@@ -17,7 +17,7 @@ import numpy as np
 
 import core_compiler as cc
 from core_compiler import ir
-from core_compiler.records import read_records
+from core_compiler.lowering.records import read_records
 from core_sdk.tuning import tune
 from core_sdk.tuning.guided import Guided
 from core_sdk.tuning.search import Task, random_search

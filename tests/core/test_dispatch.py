@@ -6,7 +6,7 @@ from support import check_against_definition
 
 import core_compiler as cc
 from core_compiler import ir
-from core_compiler.default_schedule import default
+from core_compiler.lowering.default_schedule import default
 from core_plugin_llvm.codegen import LlvmCodegen
 
 

@@ -136,7 +136,7 @@ class TestCache:
     def test_it_is_bounded(self, monkeypatch):
         self.result()
         (entry,) = self.folder.iterdir()
-        monkeypatch.setattr("core_compiler.cache._LIMIT", int(2.5 * entry.stat().st_size))
+        monkeypatch.setattr("core_compiler.runtime.cache._LIMIT", int(2.5 * entry.stat().st_size))
         for cores in (1, 2, 3):
             self.result(f"llvm -num-cores={cores}")
         assert len(list(self.folder.iterdir())) == 2

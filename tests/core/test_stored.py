@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import core_compiler as cc
-from core_compiler.records import read_records
+from core_compiler.lowering.records import read_records
 
 STORED = Path(__file__).with_name("stored")
 

@@ -6,7 +6,8 @@ from support import random_inputs, relative_error
 
 import core_compiler as cc
 from core_compiler import ops
-from core_sdk import samples, verify
+from core_sdk import samples
+from core_sdk.checking import verify
 
 GRID, TASKS = "cuda -arch=sm_90", "llvm"
 MODELS = {

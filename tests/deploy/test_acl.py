@@ -11,7 +11,8 @@ from support import check_against_definition, random_inputs, relative_error
 
 import core_compiler as cc
 from core_compiler import ir, ops
-from core_sdk import conformance, doctor, samples, verify
+from core_sdk import conformance, samples
+from core_sdk.checking import doctor, verify
 from core_sdk.export import Compiler
 
 pytestmark = pytest.mark.usefixtures("acl")

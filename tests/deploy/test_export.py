@@ -12,7 +12,8 @@ from support import random_inputs, relative_error
 
 import core_compiler as cc
 from core_compiler import ops
-from core_sdk import samples, verify
+from core_sdk import samples
+from core_sdk.checking import verify
 from core_sdk.cli import main
 from core_sdk.export import Compiler, export
 

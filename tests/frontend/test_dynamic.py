@@ -9,7 +9,7 @@ import pytest
 from frontend.models import TARGETS, assert_close, check, model_of, onnx_runtime, real
 
 import core_compiler as cc
-from core_compiler.planning import Weight
+from core_compiler.lowering.planning import Weight
 
 DENSE = {"text": "h = MatMul(x, w) y = Relu(h)", "free": {"x": ("n", 64)}, "w": real(64, 512)}
 

@@ -13,9 +13,9 @@ from support import relative_error
 
 import core_compiler as cc
 from core_sdk import cli, samples
+from core_sdk.checking.verify import expected_outputs
 from core_sdk.export import Compiler, export, zig
 from core_sdk.remote import Emulator
-from core_sdk.verify import expected_outputs
 
 PAGE = Path(__file__).parents[2] / "docs" / "hexagon.md"
 SMALL = {"size": 32, "width": 0.25, "classes": 10}

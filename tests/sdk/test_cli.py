@@ -11,7 +11,8 @@ import pytest
 import safetensors.numpy
 
 import core_compiler as cc
-from core_sdk import agreement, host, tensorfiles
+from core_sdk import host
+from core_sdk.checking import agreement, tensorfiles
 
 A, B = np.float32([[1, 2, 3]]), np.float32([[10, 20, 40]])
 HOSTILE = "[bold]</title><script>alert(1)</script>\x1b[2J"
@@ -162,7 +163,7 @@ def test_a_models_names_stay_text(sdk):
 
 
 def test_a_profile_covers_each_kernel_against_measured_peaks(sdk, model, monkeypatch):
-    monkeypatch.setattr("core_sdk.timing._LONG_ENOUGH", 0)
+    monkeypatch.setattr("core_sdk.checking.timing._LONG_ENOUGH", 0)
     profile = sdk("bench", model, "--profile", "--repeats", 3, "--json").json["profile"]
     groups = sdk("explain", model, "--json").json["groups"]
     for kernel, group in zip(profile["kernels"], groups, strict=True):

@@ -7,8 +7,9 @@ import pytest
 
 import core_compiler as cc
 from core_compiler import ir, ops
-from core_sdk import conformance, host, verify
+from core_sdk import conformance, host
 from core_sdk.cfamily import CDialect
+from core_sdk.checking import verify
 from core_sdk.conformance.case import Sample
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from core_compiler import hooks
+from core_compiler.plugins import hooks
 from core_sdk import cli
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 import core_compiler as cc
-from core_sdk import doctor
+from core_sdk.checking import doctor
 
 HEAD = """\
 import core_compiler as cc

@@ -15,7 +15,8 @@ UV = ROOT / ".tools/bin/uv"
 PACKAGES = ("core", "sdk", "plugins/llvm")
 RUN = """
 import core_compiler as cc
-from core_sdk import samples, verify
+from core_sdk import samples
+from core_sdk.checking import verify
 verdict = verify.verify(samples.mobilenet_v2(32, width=0.25), "llvm")
 assert verdict.ok and "site-packages" in cc.__file__, verdict
 """

@@ -14,7 +14,7 @@ from support import check_against_definition, random_array
 
 import core_compiler as cc
 from core_compiler import ir, ops
-from core_compiler.records import Record, append_records, read_records
+from core_compiler.lowering.records import Record, append_records, read_records
 from core_sdk import samples
 from core_sdk.tuning import tune
 from core_sdk.tuning.guided import Guided

@@ -9,22 +9,22 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import get_args
 
-from . import cache
-from .backend import Frontend, Precision
 from .dtypes import Shape
-from .dynamic import DynamicModule, free_shapes, route_of, with_shapes
 from .errors import InputError, ModelError, suggest
-from .graph import Graph
-from .module import Module
-from .pipeline import Chooser, Lowering, optimize
-from .planning import pack_and_discard
-from .program import Program
-from .records import chooser
-from .registry import Registry
-from .sharing import WeightPool
-from .storage import Flow, read_module
-from .target import Target, TargetLike
-from .tracing import Route, Trace, Traceable
+from .graph.tracing import Route, Trace, Traceable
+from .graph.values import Graph
+from .lowering.pipeline import Chooser, Lowering, optimize
+from .lowering.planning import pack_and_discard
+from .lowering.records import chooser
+from .lowering.sharing import WeightPool
+from .plugins.backend import Frontend, Precision
+from .plugins.registry import Registry
+from .plugins.target import Target, TargetLike
+from .runtime import cache
+from .runtime.dynamic import DynamicModule, free_shapes, route_of, with_shapes
+from .runtime.module import Module
+from .runtime.program import Program
+from .runtime.storage import Flow, read_module
 
 
 def compile(

@@ -22,9 +22,10 @@ def strategies() -> list[cc.Strategy]:
 
 @cc.hookimpl
 def passes() -> list[cc.Pass]:
-    from . import cpu, patterns, precision
+    from . import cpu
+    from .passes import PASSES
 
-    return [*patterns.PASSES, *precision.PASSES, *cpu.PASSES]
+    return [*PASSES, *cpu.PASSES]
 
 
 @cc.hookimpl

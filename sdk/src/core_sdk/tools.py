@@ -126,7 +126,7 @@ class Bundle:
 
 def provide(target: cc.TargetLike, announce: Callable[[Bundle], None] = lambda _: None) -> cc.Device:
     """Fetches whatever a target lacks to run a program here, and gives its device."""
-    from .doctor import probe
+    from .checking.doctor import probe
 
     while True:
         try:

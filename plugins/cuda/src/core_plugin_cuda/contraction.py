@@ -16,7 +16,7 @@ from typing import Any
 import core_compiler as cc
 from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr, Index
-from core_sdk.contraction import Contraction, is_depthwise
+from core_sdk.algebra.contraction import Contraction, is_depthwise
 from core_sdk.gpu import windows
 
 from . import costs, intrinsics as cu, tensorcores, tiling

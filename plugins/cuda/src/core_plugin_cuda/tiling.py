@@ -10,7 +10,7 @@ import numpy as np
 
 import core_compiler as cc
 from core_compiler import ceil_div
-from core_sdk.contraction import Contraction
+from core_sdk.algebra.contraction import Contraction
 
 
 class Tiling(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any
 import core_compiler as cc
 from core_compiler import ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr, Index
-from core_sdk import winograd
-from core_sdk.contraction import Contraction
+from core_sdk.algebra import winograd
+from core_sdk.algebra.contraction import Contraction
 from core_sdk.gpu.winograd import transformed
 
 from .contraction import contract

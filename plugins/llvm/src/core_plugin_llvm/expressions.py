@@ -13,7 +13,7 @@ import numpy as np
 
 from core_compiler import DType, ir
 from core_compiler.ir import Expr
-from core_sdk import vectormath
+from core_sdk.algebra import vectormath
 
 from .toolchain import Toolchain
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from core_compiler import DType, ir
+from core_sdk.algebra.vectormath import APPROXIMATIONS
 from core_sdk.cfamily import Dialect, Parameter
-from core_sdk.vectormath import APPROXIMATIONS
 
 _SPACES = {"shared": "__local", "local": "__private"}
 

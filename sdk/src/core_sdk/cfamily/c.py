@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from core_compiler import DType, ir
 
-from ..vectormath import APPROXIMATIONS
+from ..algebra.vectormath import APPROXIMATIONS
 from .dialect import Dialect, Parameter, integer
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from core_compiler import DType, ScheduleError, ir
 from core_compiler.ir import Expr
 
-from .. import vectormath
+from ..algebra import vectormath
 from .dialect import Dialect, integer, stored
 from .lowering import lowered
 

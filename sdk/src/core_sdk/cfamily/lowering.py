@@ -3,7 +3,7 @@
 from core_compiler import DType, ir
 from core_compiler.ir import Expr
 
-from .. import vectormath
+from ..algebra import vectormath
 
 
 def lowered(x: ir.Apply) -> Expr | None:

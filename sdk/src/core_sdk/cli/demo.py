@@ -35,7 +35,8 @@ def demo(
     json: options.Json = False,
 ) -> None:
     """Compile a seeded MobileNetV2 for each local device, check it, and time it."""
-    from .. import samples, verify
+    from .. import samples
+    from ..checking import verify
 
     chosen, passed_over = (list(map(cc.Target.parse, target)), {}) if target else _local()
     if not chosen:
@@ -69,7 +70,7 @@ def demo(
 
 def _trial(model: object, target: cc.Target, inputs: dict[str, cc.Array], expected: cc.Array) -> _Result:
     """Compiles past the cache, so that the time is a real one. A wrong result is not timed."""
-    from .. import agreement, timing
+    from ..checking import agreement, timing
 
     start = time.perf_counter()
     module = cc.Module(cc.lower(model, target).build(), target)

@@ -106,7 +106,7 @@ def verify(
     json: options.Json = False,
 ) -> None:
     """Compare a model with an independent reference, and name the first kernel that diverges."""
-    from ..verify import verify
+    from ..checking.verify import verify
 
     options.require_model(model, "the reference needs its graph")
     with output.working(f"Verifying {model.name}"):

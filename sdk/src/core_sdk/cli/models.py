@@ -12,7 +12,7 @@ from . import options, output
 if TYPE_CHECKING:
     from core_compiler import Array
 
-    from ..timing import Profile
+    from ..checking.timing import Profile
 
 _FIGURES = ("min", "mean", "max")
 
@@ -58,7 +58,7 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
-    from .. import tensorfiles
+    from ..checking import tensorfiles
 
     if out:
         tensorfiles.format_of(out)
@@ -106,7 +106,7 @@ def bench(
     json: options.Json = False,
 ) -> None:
     """Time a model."""
-    from .. import timing
+    from ..checking import timing
 
     module = options.module_of(model, target, shape, precision, records, remote)
     arrays = options.inputs_of(inputs, module.inputs, seed)

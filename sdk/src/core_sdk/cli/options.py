@@ -59,7 +59,8 @@ def shapes_of(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
 
 
 def inputs_of(files: Sequence[str] | None, specs: Sequence[cc.TensorSpec], seed: int) -> dict[str, Array]:
-    from .. import samples, tensorfiles
+    from .. import samples
+    from ..checking import tensorfiles
 
     if files:
         return tensorfiles.gather(files, [spec.name for spec in specs])

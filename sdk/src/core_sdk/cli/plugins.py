@@ -48,7 +48,7 @@ def targets(json: options.Json = False) -> None:
 
 def doctor(json: options.Json = False) -> None:
     """Check every plugin, toolchain and device, and say how to mend what is wrong."""
-    from ..doctor import diagnose
+    from ..checking.doctor import diagnose
 
     with output.working("Trying each target"):
         found = diagnose()
@@ -83,7 +83,7 @@ def new_target(
     ] = False,
 ) -> None:
     """Write a working plugin for a new target into ./core-plugin-NAME."""
-    from ..scaffold import scaffold
+    from .scaffold import scaffold
 
     if extends and library:
         raise typer.BadParameter("choose --extends or --library, not both")

@@ -13,7 +13,7 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import Array, DType, Shape
 
-from ..agreement import mismatch, tolerance
+from ..checking.agreement import mismatch, tolerance
 
 _Range = tuple[float, float] | None
 

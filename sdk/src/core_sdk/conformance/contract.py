@@ -15,8 +15,8 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import Array, ir, ops
 
-from .. import doctor
-from ..agreement import mismatch, tolerance
+from ..checking import doctor
+from ..checking.agreement import mismatch, tolerance
 from .case import Case, Draw, Sample
 from .models import convnet, transformer
 

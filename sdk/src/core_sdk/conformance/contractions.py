@@ -6,7 +6,6 @@ from functools import partial
 
 import core_compiler as cc
 from core_compiler import DType, Shape, ops
-from core_compiler.ops import Window
 
 from . import models
 from .case import Case, Draw
@@ -31,7 +30,7 @@ class _Product:
 
     a: Shape
     b: Shape
-    window: Window | None = None
+    window: ops.Window | None = None
     groups: int = 1
     constant: bool = True
     usual: tuple[str, ...] = ("float32",)
@@ -45,9 +44,9 @@ class _Product:
         return ops.conv(a, b, window=self.window, groups=self.groups, fill=fill)
 
 
-_SAME, _HALVING, _POINT = Window.square(3, 1, 1), Window.square(3, 2, 1), Window.square(1)
-_ODD = Window((2, 3), (1, 2), ((0, 1), (3, 0)), (3, 2))
-_CUBE = Window((2,) * 3, (1,) * 3, ((1, 0),) * 3, (1,) * 3)
+_SAME, _HALVING, _POINT = ops.Window.square(3, 1, 1), ops.Window.square(3, 2, 1), ops.Window.square(1)
+_ODD = ops.Window((2, 3), (1, 2), ((0, 1), (3, 0)), (3, 2))
+_CUBE = ops.Window((2,) * 3, (1,) * 3, ((1, 0),) * 3, (1,) * 3)
 
 _PRODUCTS = {
     "matmul.primes": _Product((13, 29), (29, 67), usual=tuple(_TYPES)),
@@ -65,21 +64,21 @@ _PRODUCTS = {
     "conv.3x3": _Product((1, 7, 9, 5), (3, 3, 5, 19), _SAME, usual=("float32", "u8u8")),
     "conv.3x3-wide": _Product((1, 10, 9, 32), (3, 3, 32, 32), _SAME, usual=("float32", *_NARROW)),
     "conv.3x3-deep": _Product((2, 14, 13, 64), (3, 3, 64, 64), _SAME, usual=()),
-    "conv.3x3-valid": _Product((2, 8, 7, 16), (3, 3, 16, 24), Window.square(3)),
-    "conv.stem": _Product((1, 13, 11, 3), (7, 7, 3, 16), Window.square(7, 2, 3)),
+    "conv.3x3-valid": _Product((2, 8, 7, 16), (3, 3, 16, 24), ops.Window.square(3)),
+    "conv.stem": _Product((1, 13, 11, 3), (7, 7, 3, 16), ops.Window.square(7, 2, 3)),
     "conv.small-stem": _Product((1, 11, 13, 3), (3, 3, 3, 32), _HALVING, usual=("u8i8",)),
     "conv.pointwise": _Product((2, 5, 3, 24), (1, 1, 24, 35), _POINT, usual=("float32", "i8i8")),
-    "conv.shortcut": _Product((1, 7, 7, 16), (1, 1, 16, 32), Window.square(1, 2)),
+    "conv.shortcut": _Product((1, 7, 7, 16), (1, 1, 16, 32), ops.Window.square(1, 2)),
     "conv.dilated": _Product((1, 7, 9, 3), (2, 3, 3, 7), _ODD),
     "conv.inputs": _Product((1, 5, 6, 7), (3, 3, 7, 9), _HALVING, constant=False),
     "conv.grouped": _Product((1, 5, 6, 12), (3, 3, 4, 18), _SAME, 3),
     "conv.depthwise": _Product((2, 7, 9, 19), (3, 3, 1, 19), _SAME, 19, usual=("float32", "u8i8")),
     "conv.depthwise-strided": _Product((1, 9, 8, 32), (3, 3, 1, 32), _HALVING, 32, usual=_FLOATS),
-    "conv.depthwise-5x5": _Product((1, 6, 4, 40), (5, 5, 1, 40), Window.square(5, 1, 2), 40, usual=()),
+    "conv.depthwise-5x5": _Product((1, 6, 4, 40), (5, 5, 1, 40), ops.Window.square(5, 1, 2), 40, usual=()),
     "conv.depthwise-dilated": _Product((1, 7, 9, 8), (2, 3, 1, 8), _ODD, 8, constant=False, usual=()),
     "conv.multiplier": _Product((1, 5, 5, 3), (3, 3, 1, 6), _SAME, 3),
     "conv.one-pixel": _Product((1, 1, 1, 8), (3, 3, 8, 8), _SAME, usual=()),
-    "conv.1d": _Product((2, 23, 5), (3, 5, 17), Window((3,), (2,), ((1, 2),), (1,))),
+    "conv.1d": _Product((2, 23, 5), (3, 5, 17), ops.Window((3,), (2,), ((1, 2),), (1,))),
     "conv.3d": _Product((1, 3, 4, 5, 2), (2, 2, 2, 2, 5), _CUBE),
 }
 
@@ -89,8 +88,8 @@ _POOLS = {
     "max": ((2, 7, 9, 19), _HALVING, "max", ("float32", "uint8")),
     "sum": ((1, 6, 7, 35), _SAME, "sum", ("float32", "uint8")),
     "dilated": ((1, 7, 9, 5), _ODD, "max", ("float16",)),
-    "global": ((2, 5, 5, 16), Window.square(5), "sum", ()),
-    "1d": ((1, 5, 1), Window((2,), (2,), ((1, 1),), (1,)), "max", ("float32",)),
+    "global": ((2, 5, 5, 16), ops.Window.square(5), "sum", ()),
+    "1d": ((1, 5, 1), ops.Window((2,), (2,), ((1, 1),), (1,)), "max", ("float32",)),
 }
 
 _ATTENTIONS = {  # leading axes, queries, keys, depth, width, the bias's shape, usual types
@@ -101,7 +100,7 @@ _ATTENTIONS = {  # leading axes, queries, keys, depth, width, the bias's shape, 
 }
 
 
-def _pool(shape: Shape, window: Window, kind: str, dtype: str, d: Draw) -> cc.Value:
+def _pool(shape: Shape, window: ops.Window, kind: str, dtype: str, d: Draw) -> cc.Value:
     negative = (-2, -1) if "float" in dtype else None  # so that padding with zeros would show
     return ops.pool(d.input(shape, dtype, negative), window=window, kind=kind)
 

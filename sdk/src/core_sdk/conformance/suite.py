@@ -16,7 +16,7 @@ import core_compiler as cc
 from core_compiler import Array, ir
 
 from .. import interpreter
-from ..probe import Probe
+from ..checking.probe import Probe
 from . import trials
 from .case import Case, Sample
 from .catalogue import CASES

@@ -8,7 +8,7 @@ import core_compiler as cc
 from core_compiler import ceil_div, ir, ops
 from core_compiler.ir import Expr, Tensor
 
-from ..contraction import is_depthwise
+from ..algebra.contraction import is_depthwise
 from .vectors import balanced, lanes_for, stage
 
 

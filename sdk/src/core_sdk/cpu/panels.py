@@ -11,7 +11,7 @@ import core_compiler as cc
 from core_compiler import ceil_div, ir, ops
 from core_compiler.ir import Expr, Index, Tensor
 
-from ..contraction import Contraction
+from ..algebra.contraction import Contraction
 from .tile import Dot, Tile, prefetch_share
 from .vectors import stage
 

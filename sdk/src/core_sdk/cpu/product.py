@@ -10,7 +10,7 @@ from itertools import product as combinations
 import core_compiler as cc
 from core_compiler import ceil_div, ir
 
-from ..contraction import is_depthwise
+from ..algebra.contraction import is_depthwise
 from .panels import Panels, Problem
 from .tile import Tile, cover_cycles, tile_shapes
 from .vectors import balanced

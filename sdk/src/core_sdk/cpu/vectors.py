@@ -8,8 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import core_compiler as cc
-from core_compiler import ceil_div, ir
-from core_compiler.default_schedule import accumulate, element
+from core_compiler import ceil_div, default_schedule, ir
 from core_compiler.ir import Expr, Index
 
 Store = Callable[[Index, Expr], None]
@@ -86,7 +85,7 @@ def fill(
         return
     budget = max(_TASK // max(math.prod(tensor.extents), 1), lanes)
     for index in _vector_tasks(k, shape, split, lanes, budget):
-        store(index, element(k, tensor, index))
+        store(index, default_schedule.element(k, tensor, index))
 
 
 def _vector_tasks(k: ir.Builder, shape: cc.Shape, split: int, lanes: int, budget: int) -> Iterator[Index]:
@@ -127,7 +126,9 @@ def reduce_along(
         def term(r: Index) -> Expr:
             return adapt(tensor.term((*index, *r[:-1], start + r[-1] * width + ir.lane(width))))
 
-        totals = accumulate(k, replace(reduction, extents=(*outer, count)), tensor.dtype, term, width)
+        totals = default_schedule.accumulate(
+            k, replace(reduction, extents=(*outer, count)), tensor.dtype, term, width
+        )
         return k.let(ir.fold_lanes(reduction.combine, k.let(totals)))
 
     whole, tail = divmod(length, lanes)

@@ -18,8 +18,8 @@ import core_compiler as cc
 from core_compiler import ceil_div, ir
 from core_compiler.ir import Expr
 
-from .. import winograd as algebra
-from ..contraction import Contraction
+from ..algebra import winograd as algebra
+from ..algebra.contraction import Contraction
 from .panels import Panels, Problem
 from .tile import BYTES_PER_CYCLE, Dot, Tile, cover_cycles, tile_shapes
 from .vectors import balanced

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import core_compiler as cc
 
-from .. import samples, timing
+from .. import samples
+from ..checking import timing
 from .roofline import Roofline
 
 

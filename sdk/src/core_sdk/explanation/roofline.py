@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ..timing import KernelTime, Profile
+from ..checking.timing import KernelTime, Profile
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import core_compiler as cc
 
-from ..winograd import refusal as winograd_refusal
+from ..algebra.winograd import refusal as winograd_refusal
 from . import (
     attention,
     contraction,

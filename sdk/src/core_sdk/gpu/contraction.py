@@ -10,7 +10,7 @@ import core_compiler as cc
 from core_compiler import ceil_div, ir
 from core_compiler.ir import Expr, Index
 
-from ..contraction import Contraction
+from ..algebra.contraction import Contraction
 from .launches import spread
 from .tiles import LANES, Fetch, Matrix, Tile, multiply
 from .tilings import Problem, Tiling, tilings

@@ -9,7 +9,7 @@ import core_compiler as cc
 from core_compiler import ir, ops
 from core_compiler.ir import Tensor
 
-from ..contraction import Contraction
+from ..algebra.contraction import Contraction
 from . import contraction
 from .tiles import LANES
 from .tilings import tilings

@@ -8,8 +8,8 @@ from itertools import product
 import core_compiler as cc
 from core_compiler import ceil_div, ir
 
-from .. import winograd
-from ..contraction import Contraction
+from ..algebra import winograd
+from ..algebra.contraction import Contraction
 from .contraction import contract, problem
 from .launches import spread
 from .tilings import Costs, Problem, Tiling, cycles, tilings

@@ -1,6 +1,6 @@
 """ONNX's standard backend interface.
 
-    from core_sdk.onnx import backend
+    from . import backend
     outputs = backend.prepare(model, "CPU").run([image])
 
 A device is "CPU" (the target `llvm`), "CUDA" (`cuda`), or any target.

@@ -11,7 +11,6 @@ import numpy as np
 
 import core_compiler as cc
 from core_compiler import ceil_div
-from core_compiler.records import Record
 
 from .search import Task
 
@@ -74,7 +73,7 @@ class Guided:
     comes first. Until there is something to learn from, and more often as gains dry up, it tries a stranger.
     """
 
-    def __init__(self, history: Sequence[Record], seed: int) -> None:
+    def __init__(self, history: Sequence[cc.records.Record], seed: int) -> None:
         try:
             import xgboost
         except ImportError:

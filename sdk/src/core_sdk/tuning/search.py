@@ -10,7 +10,6 @@ from functools import cached_property
 import numpy as np
 
 import core_compiler as cc
-from core_compiler.records import Record
 
 
 @dataclass(eq=False)
@@ -21,7 +20,7 @@ class Task:
     sizes: tuple[int, ...]
     count: int
     choices: list[cc.Choice]
-    tried: dict[int, Record | None] = field(default_factory=dict)
+    tried: dict[int, cc.records.Record | None] = field(default_factory=dict)
     """By position in `choices`, in the order of trial; None if illegal or still running."""
 
     @classmethod

@@ -15,8 +15,8 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import records
 
-from ..agreement import tolerance, wrong_elements
-from ..probe import Probe
+from ..checking.agreement import tolerance, wrong_elements
+from ..checking.probe import Probe
 from ..samples import seeded_inputs
 
 _COLD_BYTES = 64 << 20

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Literal
 
 import core_compiler as cc
-from core_compiler.records import Record, append_records, device_key, is_current, read_records
 
 from .benches import Bench, ClusterBench, LocalBench
 from .finals import Finals
@@ -85,10 +84,10 @@ def tune(
     if remote and cluster:
         raise cc.InputError("a cluster's workers name their own remote devices, in $CORE_REMOTE")
     deadline, path = time.monotonic() + (math.inf if seconds is None else seconds), Path(records)
-    history = read_records(path) if path.exists() else []
+    history = cc.records.read_records(path) if path.exists() else []
     method = _search(search or ("guided" if find_spec("xgboost") else "random"), history, seed)
     lowering = cc.lower(model, target, shapes=shapes, precision=precision)
-    append_records(path, [])
+    cc.records.append_records(path, [])
     bench = (
         ClusterBench(cluster, lowering.target.kind.name, timeout) if cluster else LocalBench(remote, timeout)
     )
@@ -102,7 +101,7 @@ def tune(
         return tuner.progress(tuner.confirm())
 
 
-def _search(name: str, history: Sequence[Record], seed: int) -> Search:
+def _search(name: str, history: Sequence[cc.records.Record], seed: int) -> Search:
     match name:
         case "guided":
             return Guided(history, seed)
@@ -120,13 +119,13 @@ class _Tuner:
         self,
         lowering: cc.Lowering,
         path: Path,
-        history: list[Record],
+        history: list[cc.records.Record],
         bench: Bench,
         report: Callable[[Progress], None],
     ) -> None:
         self.lowering, self.path, self.history = lowering, path, history
         self.bench, self.report = bench, report
-        self.device = device_key(lowering.target)
+        self.device = cc.records.device_key(lowering.target)
         self.trials = self.failures = 0
         uses = Counter(id(selection) for _, selection in lowering.scheduled)
         self.workloads = {Task.of(x, uses[id(x)]): x.workload for x in lowering.selections}
@@ -142,7 +141,7 @@ class _Tuner:
         current: dict[str, bool] = {}
         for record in reversed(ours):
             if record.code and record.schedule not in current:
-                current[record.schedule] = is_current(record, workload)
+                current[record.schedule] = cc.records.is_current(record, workload)
         for record in ours:
             position = positions.get(repr(record.choice))
             if position is not None and record.status != "error" and current.get(record.schedule, True):
@@ -179,7 +178,7 @@ class _Tuner:
                 raise self._all_failed("the first")
             self.report(self.progress())
 
-    def _trials(self, batch: Sequence[tuple[Task, int]]) -> Iterator[tuple[Task, int, Record]]:
+    def _trials(self, batch: Sequence[tuple[Task, int]]) -> Iterator[tuple[Task, int, cc.records.Record]]:
         """Runs candidates, and writes each legal one's record as soon as it is known."""
         for number, outcome in self.bench.run([(self.problems[task], task.choices[n]) for task, n in batch]):
             task, position = batch[number]
@@ -190,7 +189,7 @@ class _Tuner:
                     f"a worker's device is {outcome.device}, not {self.device}; name it in the target"
                 )
             if outcome.status:
-                record = Record(
+                record = cc.records.Record(
                     status=outcome.status,
                     workload=self.workloads[task].key,
                     device=self.device,
@@ -204,7 +203,7 @@ class _Tuner:
                     rank=task.ranks[position],
                     message=outcome.message,
                 )
-                append_records(self.path, [record])
+                cc.records.append_records(self.path, [record])
                 self.history.append(record)
                 yield task, position, record
 
@@ -216,7 +215,9 @@ class _Tuner:
             return None
         winners, gain = Finals(self.lowering, self.workloads, self.bench).run()
         records = (task.tried[position] for task, position in winners.items())
-        append_records(self.path, [record.model_copy(update={"final": True}) for record in records if record])
+        cc.records.append_records(
+            self.path, [record.model_copy(update={"final": True}) for record in records if record]
+        )
         return gain
 
     def _all_failed(self, which: str) -> cc.Error:

@@ -1,0 +1,350 @@
+"""The graph: immutable values with static shapes, each the result of one op."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..dtypes import Array, DType, Shape
+from ..errors import ModelError, ScheduleError
+from ..ir import Buffer, Index, Tensor
+from .compute import Compute, Procedure
+from .evaluator import Evaluator
+
+ValueLike: TypeAlias = "Value | ArrayLike"
+Definition: TypeAlias = Callable[..., Compute | Procedure]
+
+_KEPT_BYTES = 1 << 16
+"""Folded constants up to this size are remembered. Larger ones are recomputed, to save memory."""
+
+_MAX_AXES = 32
+_MAX_BYTES = 1 << 40
+
+
+class Role(Enum):
+    """How an op fuses with its neighbours."""
+
+    ELEMENTWISE = auto()
+    """Reads its inputs, broadcast, at the index that it writes."""
+    VIEW = auto()
+    """Only renumbers one input, so it costs its readers nothing but address arithmetic."""
+    GATHER = auto()
+    """Has no reduction, and reads its inputs anywhere."""
+    REDUCTION = auto()
+    """Leads a kernel, and reads each input element once, so it can compute them as it goes."""
+    ANCHOR = auto()
+    """Leads a kernel: views fuse into its loads, and elementwise ops into its stores."""
+    OPAQUE = auto()
+    """Fuses with nothing: its inputs and result are plain buffers, as a library call needs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation, given by `define(*tensors, **attrs)`. Calling it adds a value to a graph.
+
+    A one-to-one view also has `forward(index, source_shape, **attrs)`, the place to which it moves
+    an element, which lets it fuse into the store of the kernel before it.
+    """
+
+    name: str
+    define: Definition
+    role: Role = Role.ANCHOR
+    forward: Callable[..., Index] | None = None
+
+    def __call__(self, *inputs: ValueLike, **attrs: Any) -> Value:
+        typed = [x.dtype for x in inputs if isinstance(x, Value)]
+        like = next((dtype for dtype in typed if dtype is not DType.BOOL), None)
+        values = tuple(
+            x if isinstance(x, Value) else constant(x, like if type(x) in (int, float) else None)
+            for x in inputs
+        )
+        frozen = tuple(sorted((key, _freeze(attr)) for key, attr in attrs.items()))
+        shape, dtype, complete = _infer(self, tuple((v.shape, v.dtype) for v in values), frozen, repr(frozen))
+        return Value(self, values, complete, shape, dtype)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def op(define: Definition) -> Op:
+    """Decorates a compute definition, making an op that runs on every target."""
+    return Op(define.__name__, define)
+
+
+def _freeze(attr: Any) -> Any:
+    if isinstance(attr, np.ndarray | np.generic):
+        attr = attr.tolist()
+    return tuple(map(_freeze, attr)) if type(attr) in (list, tuple, range) else attr
+
+
+@lru_cache(maxsize=4096)
+def _infer(
+    op: Op, types: tuple[tuple[Shape, DType], ...], given: tuple[tuple[str, Any], ...], _spelling: str
+) -> tuple[Shape, DType, Mapping[str, Any]]:
+    """The result's type, and the attributes with their defaults. `_spelling` tells 0 from -0.0."""
+    parameters = inspect.signature(op.define).parameters.values()
+    attrs = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is not p.empty}
+    attrs |= dict(given)
+    try:
+        result = op.define(*(Buffer("x", shape, dtype, "input") for shape, dtype in types), **attrs)
+        if min(result.shape, default=0) < 0:
+            raise ModelError(f"the result would have shape {result.shape}")
+        return result.shape, result.dtype, attrs
+    except (ModelError, ScheduleError) as error:
+        operands = ", ".join(f"{dtype}{list(shape)}" for shape, dtype in types)
+        raise ModelError(f"{op.name}({operands}): {error}") from None
+
+
+def _leaf() -> Compute:
+    raise AssertionError("inputs and constants have no definition")
+
+
+INPUT = Op("input", _leaf, Role.OPAQUE)
+CONSTANT = Op("constant", _leaf, Role.OPAQUE)
+
+
+def _operator(name: str, *, swapped: bool = False) -> Callable[[Value, ValueLike], Value]:
+    def apply(self: Value, other: ValueLike) -> Value:
+        from . import ops
+
+        return ops.PRIMITIVES[name](*((other, self) if swapped else (self, other)))
+
+    return apply
+
+
+class Value:
+    """A tensor in a graph. `origin` names the model's nodes that it came from.
+
+    A value that depends on no input `is_constant`. It is folded when its `array` is asked for,
+    from the same definitions that kernels are made from.
+    """
+
+    __slots__ = ("_array", "attrs", "dtype", "inputs", "is_constant", "op", "origin", "shape")
+    __array_ufunc__ = None
+
+    def __init__(
+        self, op: Op, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: DType
+    ) -> None:
+        self.op, self.inputs, self.attrs, self.shape, self.dtype = op, inputs, attrs, shape, dtype
+        self.is_constant: bool = op is not INPUT and all(x.is_constant for x in inputs)
+        self.origin: tuple[str, ...] = ()
+        self._array: Array | None = None
+        if len(shape) > _MAX_AXES or math.prod(filter(None, shape)) * dtype.size > _MAX_BYTES:
+            raise ModelError(f"`{self}` is beyond the limits of a tensor: 32 axes and 1 TiB")
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", swapped=True)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+    def array(self) -> Array:
+        """The elements of a constant. Do not write to them."""
+        if not self.is_constant:
+            raise ModelError(f"{self} depends on the model's inputs, where a constant is needed")
+        return evaluate([self], {})[0] if self._array is None else self._array
+
+    def discard(self) -> None:
+        """Lets go of a constant's elements. Only for a graph that nothing will read again."""
+        self._array = None
+
+    def define(self, operands: Sequence[Tensor]) -> Compute | Procedure:
+        """This value's definition, over tensors that stand for its inputs."""
+        definition = self.op.define(*operands, **self.attrs)
+        definition.dtype = self.dtype
+        return definition
+
+    def with_inputs(self, *inputs: Value, **attrs: Any) -> Value:
+        """The same op on other inputs, with some attributes changed."""
+        if inputs == self.inputs and not attrs:
+            return self
+        value = self.op(*inputs, **{**self.attrs, **attrs})
+        value.origin = self.origin
+        return value
+
+    def label(self, *origin: str) -> Value:
+        """Gives an origin to this value and to those before it that have none."""
+        for value in topological([self], lambda v: bool(v.origin) or v.op in (INPUT, CONSTANT)):
+            if not value.origin and value.op not in (INPUT, CONSTANT):
+                value.origin = origin
+        return self
+
+    def __repr__(self) -> str:
+        return f"{self.op.name}: {self.dtype}{list(self.shape)}"
+
+
+def constant(data: ArrayLike, dtype: DType | str | None = None) -> Value:
+    """A constant value. An array is not copied; Python floats become float32."""
+    array = np.asarray(data, DType(dtype).numpy if dtype else None)
+    if dtype is None and not isinstance(data, np.ndarray | np.generic) and array.dtype == np.float64:
+        array = array.astype(np.float32)
+    elif type(data) is float and not DType(array.dtype.name).is_float and array != data:
+        raise ModelError(f"{data} is not a value of {dtype}; cast the other operand")
+    value = Value(CONSTANT, (), {}, array.shape, DType(array.dtype.name))
+    value._array = array
+    return value
+
+
+def topological(roots: Iterable[Value], is_leaf: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+    """The roots and what they depend on, up to and including leaves, inputs first."""
+    order: dict[Value, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, ready = stack.pop()
+        if value in order:
+            continue
+        if ready or is_leaf(value):
+            order[value] = None
+        else:
+            stack += [(value, True), *((x, False) for x in reversed(value.inputs))]
+    return list(order)
+
+
+def evaluate(roots: Sequence[Value], known: Mapping[Value, Array], *, wide: bool = False) -> list[Array]:
+    """Runs the compute definitions in NumPy. `wide` computes float32 values in float64."""
+    arrays = dict(known)
+    order = topological(roots, lambda v: v in known or v._array is not None)
+    readers = Counter(x for value in order for x in value.inputs) + Counter(roots)
+    for value in order:
+        if value in known:
+            continue
+        if value._array is not None:
+            arrays[value] = value._array
+            continue
+        contents = {Buffer("x", x.shape, x.dtype, "input"): arrays[x] for x in value.inputs}
+        definition = value.define(list(contents))
+        if isinstance(definition, Procedure):
+            arrays[value] = definition.meaning(*contents.values())
+        else:
+            arrays[value] = Evaluator(contents, wide=wide).compute(definition)
+        if value.is_constant and value.nbytes <= _KEPT_BYTES and not wide:
+            value._array = arrays[value]
+        for x in value.inputs:
+            readers[x] -= 1
+            if not readers[x]:
+                del arrays[x]
+    return [arrays[root] for root in roots]
+
+
+Rule: TypeAlias = Callable[[Value, Mapping[Value, int]], Value | None]
+"""Given a value and how many readers each value has: an equal value to use instead, or None."""
+
+
+@dataclass
+class Graph:
+    """A model: named inputs and outputs, and conditions that its inputs must meet."""
+
+    inputs: dict[str, Value] = field(default_factory=dict)
+    outputs: dict[str, Value] = field(default_factory=dict)
+    checks: list[tuple[Value, str]] = field(default_factory=list)
+
+    def input(self, name: str, shape: Iterable[int], dtype: DType | str = DType.FLOAT32) -> Value:
+        sizes = tuple(map(int, shape))
+        if name in self.inputs or min(sizes, default=0) < 0:
+            raise ModelError(f"input {name!r} needs a name of its own and sizes of 0 or more")
+        self.inputs[name] = Value(INPUT, (), {}, sizes, DType(dtype))
+        return self.inputs[name]
+
+    def output(self, name: str, value: Value) -> None:
+        if name in self.outputs:
+            raise ModelError(f"there is already an output named {name!r}")
+        self.outputs[name] = value
+
+    def require(self, condition: Value, message: str) -> None:
+        """Makes a run fail with `message` unless `condition` is true everywhere."""
+        from . import ops
+
+        holds = ops.reduce(condition, kind="min", axes=range(condition.rank))
+        if not holds.is_constant:
+            self.checks.append((holds, message))
+        elif not holds.array().all():
+            raise ModelError(message)
+
+    @property
+    def results(self) -> list[Value]:
+        """The outputs, then the checks."""
+        return [*self.outputs.values(), *(holds for holds, _ in self.checks)]
+
+    def values(self) -> list[Value]:
+        """What the results depend on, inputs first. Constants are leaves."""
+        return topological(self.results, lambda value: value.is_constant)
+
+    def readers(self) -> Counter[Value]:
+        """How many times each value is read, by an op or as a result."""
+        computed = (value for value in self.values() if not value.is_constant)
+        return Counter(x for value in computed for x in value.inputs) + Counter(self.results)
+
+    def rewrite(self, *rules: Rule) -> Graph:
+        """A graph in which the rules have been offered each computed value, inputs first.
+
+        A replacement is offered to the rules again; values newly made beneath it are not.
+        """
+        before = self.readers()
+        readers: Counter[Value] = Counter()
+        new: dict[Value, Value] = {}
+        for old in self.values():
+            value = old
+            if not old.is_constant and old.op is not INPUT:
+                value = old.with_inputs(*(new[x] for x in old.inputs))
+                while found := next(filter(None, (rule(value, readers) for rule in rules)), None):
+                    if (found.shape, found.dtype) != (old.shape, old.dtype):
+                        raise ModelError(f"a rewrite replaced `{old}` by `{found}`")
+                    readers[found] -= found in value.inputs
+                    value = found.label(*value.origin)
+                    if value.is_constant or value.op is INPUT:
+                        break
+            new[old] = value
+            readers[value] += before[old]
+        return self.replaced(new)
+
+    def replaced(self, new: Mapping[Value, Value]) -> Graph:
+        """The graph whose results are those that `new` gives for this one's."""
+        outputs = {name: new[value] for name, value in self.outputs.items()}
+        return Graph(self.inputs, outputs, [(new[holds], message) for holds, message in self.checks])
+
+    def copy(self) -> Graph:
+        """The same graph, of values of its own. Constants' arrays are shared."""
+        new: dict[Value, Value] = {}
+        for old in topological(self.results):
+            new[old] = old if old.op is INPUT else copy.copy(old)
+            new[old].inputs = tuple(new[x] for x in old.inputs)
+        return self.replaced(new)
+
+    def evaluate(self, inputs: Mapping[str, Array], *, wide: bool = False) -> list[Array]:
+        """The outputs according to the compute definitions: slow, and independent of any target."""
+        known = {value: np.asarray(inputs[name]) for name, value in self.inputs.items()}
+        return evaluate(list(self.outputs.values()), known, wide=wide)
+
+    def __str__(self) -> str:
+        names = {value: repr(name) for name, value in self.inputs.items()}
+        lines = [f"{name}: {value.dtype}{list(value.shape)}" for value, name in names.items()]
+        for number, value in enumerate(self.values()):
+            if value.is_constant:
+                names[value] = f"constant{list(value.shape)}"
+            elif value not in names:
+                names[value] = f"%{number}"
+                args = [names[x] for x in value.inputs] + [f"{k}={v!r}" for k, v in value.attrs.items()]
+                lines.append(f"%{number}: {value.dtype}{list(value.shape)} = {value.op}({', '.join(args)})")
+        return "\n".join([*lines, f"return {', '.join(names[v] for v in self.outputs.values())}"])

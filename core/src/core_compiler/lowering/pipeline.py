@@ -1,0 +1,176 @@
+"""From a graph to a program: rewrite, fuse, dispatch, plan, generate code, pack weights."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+from ..errors import KernelRejectedError, ModelError, TargetError
+from ..graph import ops
+from ..graph.passes import Group, fuse, lay_out, simplify
+from ..graph.values import INPUT, Graph, Value
+from ..ir import Kernel
+from ..plugins.backend import Codegen, Phase, Precision
+from ..plugins.target import Target
+from ..runtime.program import GroupReport, Plan, Program, Report
+from .dispatcher import Choice, Selection, dispatch
+from .planning import Packer, pack_weights, plan
+from .workload import Workload
+
+_T = TypeVar("_T")
+Chooser: TypeAlias = Callable[[Workload], Choice | str | None]
+"""Gives the implementation that dispatch should try first for a workload, or a note on why none."""
+
+
+def optimize(graph: Graph, target: Target, precision: Precision | None = None) -> Graph:
+    """The graph after the core's and the plugins' passes, ready to be fused."""
+    if strays := [v for v in graph.values() if v.op is INPUT and v not in graph.inputs.values()]:
+        raise ModelError(f"the graph reads `{strays[0]}`, which belongs to another graph")
+    offered = (x for _, x in target.registry.collect("passes") if x.key is None or x.key in target.keys)
+    passes = sorted(offered, key=lambda x: (-x.priority, x.name))
+
+    def run(phase: Phase, graph: Graph) -> Graph:
+        graph = simplify(graph)
+        for rewrite in passes:
+            if rewrite.phase == phase:
+                graph = rewrite.run(graph, target, precision)
+        return graph
+
+    graph = lay_out(simplify(run("match", graph)))
+    return simplify(run("lower", run("partition", graph)))
+
+
+def _own_results(graph: Graph) -> Graph:
+    """Copies each result that is also an input, a constant or another result."""
+    taken: set[Value] = set()
+
+    def own(value: Value) -> Value:
+        if value.op is INPUT or value.is_constant or value in taken:
+            value = ops.copy(value)
+            value.is_constant = False
+        taken.add(value)
+        return value
+
+    outputs = {name: own(value) for name, value in graph.outputs.items()}
+    return Graph(graph.inputs, outputs, [(own(holds), message) for holds, message in graph.checks])
+
+
+def _begun(work: Callable[[], _T]) -> Callable[[], _T]:
+    """Starts the work on another thread, and gives the function that waits for its result."""
+    thread = ThreadPoolExecutor(1)
+    future = thread.submit(work)
+    thread.shutdown(wait=False)
+    return future.result
+
+
+@dataclass
+class Lowering:
+    """An optimised graph, cut into groups, with the loop IR for each. `build` finishes it."""
+
+    graph: Graph
+    target: Target
+    choose: Chooser | None = None
+    groups: Sequence[Group] | None = None
+    """By default, those that fusion makes."""
+    scheduled: list[tuple[Group, Selection]] = field(init=False)
+    """Every group, in order. Groups with equal workloads share a selection, so compile once."""
+
+    def __post_init__(self) -> None:
+        self.graph = _own_results(self.graph)
+        self._rejected: defaultdict[str, list[tuple[Choice, str]]] = defaultdict(list)
+        self._names = 0
+        selections: dict[Hashable, Selection] = {}
+        self.scheduled = []
+        for group in self.groups or fuse(self.graph):
+            if group.root.size:
+                workload = Workload(group, self.target)
+                identity = (workload.key, *(member.op for member in group.members))
+                if identity not in selections:
+                    selections[identity] = self._select(workload)
+                self.scheduled.append((group, selections[identity]))
+
+    @property
+    def selections(self) -> list[Selection]:
+        """One for each distinct workload."""
+        return list({id(selection): selection for _, selection in self.scheduled}.values())
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for selection in self.selections for kernel in selection.kernels]
+
+    def _select(self, workload: Workload) -> Selection:
+        preferred = self.choose(workload) if self.choose else None
+        choice = preferred if isinstance(preferred, Choice) else None
+        selection = dispatch(workload, choice, self._rejected[workload.key])
+        if isinstance(preferred, str):
+            selection.notes.append(preferred)
+        for kernel in selection.kernels:
+            kernel.name = f"{re.sub('[^a-z0-9]+', '_', f'k_{workload.op}'.lower())[:40]}_{self._names}"
+            self._names += 1
+        return selection
+
+    def build(self, codegen: Codegen | None = None, pack: Packer = pack_weights) -> Program:
+        """The program, through the target's code generator or another."""
+        codegen = codegen or self.target.registry.codegen(self.target)
+        while True:
+            layout, weights = plan(self.graph, self.scheduled)
+            self._check_size(layout)
+            report = self.report()
+            packed = partial(pack, weights) if codegen.may_reject else _begun(partial(pack, weights))
+            try:
+                artifact = codegen.build(self.kernels, layout, self.target)
+            except KernelRejectedError as rejection:
+                if not codegen.may_reject:
+                    raise
+                self._reschedule(rejection)
+            else:
+                return Program(self.target.to_dict(), layout, artifact, packed(), report)
+
+    def _reschedule(self, rejection: KernelRejectedError) -> None:
+        (old,) = (s for s in self.selections if any(kernel.name == rejection.kernel for kernel in s.kernels))
+        self._rejected[old.workload.key].append((Choice(old.candidate.name, old.config), rejection.reason))
+        new = self._select(old.workload)
+        self.scheduled = [
+            (group, new if selection is old else selection) for group, selection in self.scheduled
+        ]
+
+    def _check_size(self, layout: Plan) -> None:
+        machine = self.target.machine
+        sizes = [layout.arena_bytes, *layout.constants, *(x.nbytes for x in layout.inputs + layout.outputs)]
+        for what, used, limit in (
+            ("in one buffer", max(sizes), machine.max_buffer_bytes),
+            ("in all", sum(sizes), machine.max_total_bytes),
+        ):
+            if used > limit:
+                raise TargetError(
+                    f"the model needs {used:,} bytes {what}, and {self.target} has room for {limit:,}; "
+                    "use smaller inputs or a narrower precision"
+                )
+
+    def report(self) -> Report:
+        reports, step = [], 0
+        for group, selection in self.scheduled:
+            workload, count = selection.workload, len(selection.kernels)
+            reports.append(
+                GroupReport(
+                    workload=str(workload),
+                    key=workload.key,
+                    ops=tuple(member.op.name for member in group.members),
+                    nodes=tuple(group.origin),
+                    implementation=selection.candidate.name,
+                    plugin=selection.candidate.plugin,
+                    config=dict(selection.config),
+                    fates=tuple(selection.fates),
+                    notes=tuple(selection.notes),
+                    steps=tuple(range(step, step + count)),
+                    flops=workload.flops,
+                    nbytes=sum(value.nbytes for value in (*group.inputs, group.root)),
+                )
+            )
+            step += count
+        return Report(str(self.target), self.target.keys, self.target.machine.name, tuple(reports))

@@ -1,0 +1,173 @@
+"""Gives every buffer a place: an input, an output, a packed constant, or part of the arena."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ..dtypes import Array, aligned_empty, ceil_div
+from ..errors import ModelError
+from ..graph.compute import Compute, Stage, Table
+from ..graph.evaluator import Evaluator
+from ..graph.passes import Group
+from ..graph.values import Graph, Value, topological
+from ..ir import Buffer
+from ..runtime.program import Plan, Ref, Step, TensorSpec
+from .dispatcher import Selection
+
+ALIGNMENT = 128
+
+
+def _aligned(nbytes: int) -> int:
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
+
+
+class Arena:
+    """A first-fit allocator of offsets."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._holes: list[tuple[int, int]] = []
+
+    def take(self, nbytes: int) -> int:
+        nbytes = _aligned(nbytes)
+        for number, (start, stop) in enumerate(self._holes):
+            if stop - start >= nbytes or stop == self.size:
+                self._holes[number : number + 1] = [(start + nbytes, stop)] * (start + nbytes < stop)
+                break
+        else:
+            start = self.size
+        self.size = max(self.size, start + nbytes)
+        return start
+
+    def release(self, start: int, nbytes: int) -> None:
+        stop = start + _aligned(nbytes)
+        at = bisect.bisect(self._holes, (start, stop))
+        if at < len(self._holes) and self._holes[at][0] == stop:
+            stop = self._holes.pop(at)[1]
+        if at and self._holes[at - 1][1] == start:
+            at -= 1
+            start = self._holes.pop(at)[0]
+        self._holes.insert(at, (start, stop))
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A constant buffer of a kernel, and the graph's constants that it is made from."""
+
+    buffer: Buffer
+    sources: tuple[tuple[Buffer, Value], ...]
+
+    def write(self, memory: Array) -> None:
+        out = memory.view(self.buffer.dtype.numpy).reshape(self.buffer.shape)
+        evaluator = Evaluator({buffer: value.array() for buffer, value in self.sources})
+        if isinstance(self.buffer, Stage):
+            evaluator.compute(self.buffer.definition, out)
+        else:
+            out[...] = evaluator.read(self.buffer).reshape(out.shape)
+
+
+Packer: TypeAlias = Callable[[Sequence[Weight]], tuple[Array, ...]]
+
+
+def pack_weights(weights: Sequence[Weight]) -> tuple[Array, ...]:
+    constants = allocate_constants([weight.buffer.nbytes for weight in weights])
+    for weight, memory in zip(weights, constants, strict=True):
+        weight.write(memory)
+    return constants
+
+
+def pack_and_discard(weights: Sequence[Weight]) -> tuple[Array, ...]:
+    """Packs the weights, letting go of each constant of the graph after the last weight made from it.
+
+    The largest go first, so that their temporaries are gone before the packed block has filled.
+    """
+    constants = allocate_constants([weight.buffer.nbytes for weight in weights])
+    jobs = sorted(zip(weights, constants, strict=True), key=lambda job: -job[1].size)
+    needs = [topological(value for _, value in weight.sources) for weight, _ in jobs]
+    last = {value: number for number, values in enumerate(needs) for value in values}
+    for number, (weight, memory) in enumerate(jobs):
+        weight.write(memory)
+        for value in needs[number]:
+            if last[value] == number:
+                value.discard()
+    return constants
+
+
+def _leaves(buffer: Buffer) -> list[Buffer]:
+    """The workload's own buffers from which a constant buffer derives."""
+    if isinstance(buffer, Stage):
+        definition: Compute = buffer.definition
+        return list(dict.fromkeys(leaf for read in definition.reads for leaf in _leaves(read)))
+    return [] if isinstance(buffer, Table) else [buffer]
+
+
+def plan(graph: Graph, scheduled: Sequence[tuple[Group, Selection]]) -> tuple[Plan, list[Weight]]:
+    """The plan for running the groups in order, and how to make each of its constants."""
+    refs: dict[Hashable, Ref] = {v: Ref("input", n, v.nbytes) for n, v in enumerate(graph.inputs.values())}
+    refs |= {value: Ref("output", n, value.nbytes) for n, value in enumerate(graph.results)}
+    weights: list[Weight] = []
+    launches = []
+    for group, selection in scheduled:
+        inputs = group.inputs
+        values = {buffer: inputs[n] for buffer, n in selection.workload.buffers.items()}
+        values[selection.workload.output] = group.root
+        for kernel in selection.kernels:
+            uses: list[tuple[Hashable, int]] = []
+            for buffer in kernel.params:
+                name: Hashable = values.get(buffer) or (group, buffer)
+                if buffer.scope == "constant":
+                    weight = Weight(buffer, tuple((leaf, values[leaf]) for leaf in _leaves(buffer)))
+                    name = values.get(buffer) or weight
+                    if name not in refs:
+                        refs[name] = Ref("constant", len(weights), buffer.nbytes)
+                        weights.append(weight)
+                uses.append((name, buffer.nbytes))
+            launches.append((kernel, uses))
+
+    last_use = {name: number for number, (_, uses) in enumerate(launches) for name, _ in uses}
+    dying: defaultdict[int, list[Ref]] = defaultdict(list)
+    arena, steps = Arena(), []
+    for number, (kernel, uses) in enumerate(launches):
+        for name, nbytes in uses:
+            if name not in refs:
+                refs[name] = Ref("arena", arena.take(max(nbytes, 1)), nbytes)
+                dying[last_use[name]].append(refs[name])
+        steps.append(Step(kernel.name, tuple(refs[name] for name, _ in uses), kernel.tasks, kernel.threads))
+        for ref in dying.pop(number, []):
+            arena.release(ref.at, max(ref.nbytes, 1))
+
+    names = [*graph.outputs, *(f"check {n}" for n in range(len(graph.checks)))]
+    return Plan(
+        inputs=tuple(TensorSpec(name, v.shape, v.dtype) for name, v in graph.inputs.items()),
+        outputs=tuple(
+            TensorSpec(name, v.shape, v.dtype) for name, v in zip(names, graph.results, strict=True)
+        ),
+        constants=tuple(weight.buffer.nbytes for weight in weights),
+        arena_bytes=arena.size,
+        steps=tuple(steps),
+        checks=tuple(message for _, message in graph.checks),
+    ), weights
+
+
+def constant_offsets(sizes: Sequence[int]) -> list[int]:
+    """Where each constant starts when they lie in one block, and last the size of that block."""
+    offsets = [0]
+    for nbytes in sizes:
+        offsets.append(offsets[-1] + _aligned(nbytes))
+    return offsets
+
+
+def allocate_constants(sizes: Sequence[int]) -> tuple[Array, ...]:
+    """Memory for constants, in one block and in the order of use, which suits prefetching."""
+    *offsets, total = constant_offsets(sizes)
+    try:
+        block = aligned_empty(total, ALIGNMENT)
+    except MemoryError:
+        raise ModelError(
+            f"the model's constants take {total:,} bytes, for which this machine lacks the memory"
+        ) from None
+    return tuple(block[start : start + nbytes] for start, nbytes in zip(offsets, sizes, strict=True))

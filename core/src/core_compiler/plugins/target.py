@@ -1,0 +1,168 @@
+"""Targets: a kind, its options, and the keys that dispatch follows."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+import pydantic
+
+from ..errors import TargetError, suggest
+from ..machine import Machine
+
+if TYPE_CHECKING:
+    from ..ir import Intrinsic
+    from .registry import Registry
+
+TargetLike: TypeAlias = "Target | str | Mapping[str, Any]"
+
+Words = Annotated[
+    tuple[str, ...],
+    pydantic.BeforeValidator(lambda x: [x] if isinstance(x, str) else x),
+    pydantic.AfterValidator(lambda words: tuple(filter(None, ",".join(words).split(",")))),
+]
+"""An option that takes a list, written with commas."""
+
+
+class Options(pydantic.BaseModel):
+    """The options of every kind. A kind subclasses this to add its own; `a_b` is spelt `-a-b`."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+    device: str | None = None
+    """The most specific key."""
+    keys: Words | None = None
+    """Replaces the kind's default keys."""
+    model: str | None = None
+    """A label for the board; it changes nothing."""
+
+
+@dataclass(frozen=True)
+class TargetKind:
+    """A family of targets.
+
+    `keys` follow the kind's own name, most specific first; a kind inherits the strategies, passes,
+    intrinsics, code generator and device of each. `devices` are the `-device` values that it
+    knows. `tags` name ready-made targets. `describe` may use the toolchain and the driver: it is
+    first called when something is compiled.
+    """
+
+    name: str
+    keys: tuple[str, ...] = ()
+    options: type[Options] = Options
+    describe: Callable[[Any], Machine] = lambda _: Machine()
+    devices: tuple[str, ...] = ()
+    tags: Mapping[str, str] = field(default_factory=dict)
+    summary: str = ""
+
+
+@dataclass(frozen=True)
+class KnownTarget:
+    """A kind that `distribution` provides, so that asking for it without that can say so."""
+
+    name: str
+    distribution: str
+
+
+@dataclass(frozen=True)
+class Target:
+    """What to compile for. Make one with `Target.parse`."""
+
+    kind: TargetKind = field(hash=False)
+    options: Options
+    registry: Registry = field(compare=False)
+
+    @classmethod
+    def parse(cls, spec: TargetLike, registry: Registry | None = None) -> Target:
+        """From "kind -key=value -key value -flag", a tag, a dict, or a dict as JSON."""
+        from .registry import Registry
+
+        if isinstance(spec, Target):
+            return spec if registry in (None, spec.registry) else cls.parse(spec.to_dict(), registry)
+        registry = registry or Registry.installed()
+        fields = _fields(spec)
+        name = fields.pop("kind", None) or fields.pop("tag", None)
+        if not isinstance(name, str):
+            raise TargetError(f"the target {spec!r} names no kind. {suggest('', registry.kinds)}")
+        if name in registry.tags:
+            fields = _fields(registry.tags[name]) | fields
+            name = fields.pop("kind")
+        kind = registry.kind(name)
+        try:
+            return cls(kind, kind.options.model_validate(fields), registry)
+        except pydantic.ValidationError as error:
+            problems = " ".join(_explain(kind, problem) for problem in error.errors())
+            raise TargetError(f"target {kind.name}: {problems}") from None
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        """From the most specific to the least. The kind's name is always among them."""
+        rest = self.kind.keys if self.options.keys is None else self.options.keys
+        return tuple(dict.fromkeys(filter(None, (self.options.device, self.kind.name, *rest))))
+
+    @cached_property
+    def machine(self) -> Machine:
+        return self.kind.describe(self.options)
+
+    @cached_property
+    def intrinsics(self) -> Mapping[str, Intrinsic]:
+        """The intrinsics of this target's keys whose features the machine has, by name."""
+        offered = [x for _, x in self.registry.collect("intrinsics") if x.key in self.keys]
+        usable = (x for x in reversed(offered) if x.features <= self.machine.features)
+        return {x.name: x for x in sorted(usable, key=lambda x: -self.keys.index(x.key))}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": self.kind.name, **self.options.model_dump(mode="json", exclude_defaults=True)}
+
+    def __str__(self) -> str:
+        options = self.options.model_dump(mode="json", exclude_defaults=True)
+        texts = {key: ",".join(map(str, x)) if isinstance(x, list) else str(x) for key, x in options.items()}
+        return shlex.join([self.kind.name, *(f"-{_spelt(key)}={text}" for key, text in texts.items())])
+
+    def __repr__(self) -> str:
+        return f"Target.parse({str(self)!r})"
+
+
+def _spelt(option: str) -> str:
+    return option.replace("_", "-")
+
+
+def _fields(spec: object) -> dict[str, Any]:
+    """Any spelling of a target, as a dict."""
+    if isinstance(spec, str):
+        try:
+            spec = json.loads(spec) if spec.lstrip().startswith("{") else _words(shlex.split(spec))
+        except (ValueError, RecursionError) as error:
+            raise TargetError(f"cannot read the target {spec!r}: {error}") from None
+    if not isinstance(spec, Mapping):
+        raise TargetError(f"a target is a string or a dict, not {type(spec).__name__}")
+    return {str(key).replace("-", "_"): value for key, value in spec.items()}
+
+
+def _words(words: list[str]) -> dict[str, Any]:
+    fields: dict[str, Any] = {"kind": words.pop(0)} if words and not words[0].startswith("-") else {}
+    while words:
+        word = words.pop(0)
+        key, equals, value = word.lstrip("-").partition("=")
+        if not word.startswith("-") or not key:
+            raise ValueError(f"expected an option such as -key=value, not {word!r}")
+        if key in fields:
+            raise ValueError(f"-{key} is given twice")
+        separate = not equals and words and (not words[0].startswith("-") or words[0][1:].isdigit())
+        fields[key] = value if equals else words.pop(0) if separate else True
+    return fields
+
+
+def _explain(kind: TargetKind, problem: Any) -> str:
+    option = f"-{_spelt(str(problem['loc'][0]))}" if problem["loc"] else "its options"
+    if problem["type"] == "extra_forbidden":
+        known = (f"-{_spelt(name)}" for name in kind.options.model_fields)
+        return f"there is no option {option}. {suggest(option, known)}"
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{option}: {message}{'.' * (not message.endswith(('.', '?')))}"

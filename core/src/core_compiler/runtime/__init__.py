@@ -1,0 +1,1 @@
+"""Compiled programs: their plans, files and modules. Nothing here imports the compiler."""

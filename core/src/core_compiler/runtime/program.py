@@ -1,0 +1,134 @@
+"""A compiled model as plain data: its code, its weights, and the plan that ties them together."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from ..dtypes import Array, DType, Shape
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+
+class Ref(NamedTuple):
+    """A kernel's argument: the plan's input, output or constant number `at`, or byte `at` of the arena."""
+
+    space: Literal["input", "output", "constant", "arena"]
+    at: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch of a kernel. `args` match its `params`."""
+
+    kernel: str
+    args: tuple[Ref, ...]
+    tasks: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps to run in order. The arena and each constant must be aligned to 128 bytes.
+
+    The last outputs, one for each of the messages in `checks`, are single bools: a false one means
+    that the run failed for that reason.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    constants: tuple[int, ...]
+    """The size of each, in bytes."""
+    arena_bytes: int
+    steps: tuple[Step, ...]
+    checks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """What a code generator made: named files, and JSON data for its device."""
+
+    files: dict[str, bytes]
+    info: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Fate:
+    """What became of one candidate in dispatch."""
+
+    name: str
+    plugin: str
+    key: str
+    priority: int
+    outcome: str
+
+
+@dataclass(frozen=True)
+class GroupReport:
+    """How one fused group was compiled. `steps` are its positions in the plan."""
+
+    workload: str
+    key: str
+    ops: tuple[str, ...]
+    nodes: tuple[str, ...]
+    implementation: str
+    plugin: str
+    config: dict[str, Any]
+    fates: tuple[Fate, ...]
+    notes: tuple[str, ...]
+    steps: tuple[int, ...]
+    flops: int
+    nbytes: int
+
+    @property
+    def dtypes(self) -> list[str]:
+        """Those that `workload` names: each operand's, and last the result's."""
+        return re.findall(r"(\w+)\[", self.workload)
+
+
+@dataclass(frozen=True)
+class Report:
+    """Why a program is as it is."""
+
+    target: str
+    keys: tuple[str, ...]
+    machine: str
+    groups: tuple[GroupReport, ...]
+
+    def __str__(self) -> str:
+        lines = [f"target {self.target}", f"keys {', '.join(self.keys)}", f"machine {self.machine}"]
+        for number, group in enumerate(self.groups):
+            config = ", ".join(f"{name}={value}" for name, value in group.config.items())
+            lines += ["", f"[{number}] {group.workload}", f"    fuses {', '.join(group.ops)}"]
+            if group.nodes:
+                lines.append(f"    from {', '.join(map(repr, group.nodes))}")
+            lines.append(f"    runs {group.implementation}({config}) of plugin {group.plugin}")
+            lines += [
+                f"      {f.name} ({f.plugin}) {f.outcome}" for f in group.fates if f.outcome != "chosen"
+            ]
+            lines += [f"    note: {note}" for note in group.notes]
+        fallen = [str(n) for n, group in enumerate(self.groups) if group.implementation == "default"]
+        return "\n".join([*lines, "", f"on the default schedule: {', '.join(fallen) or 'none'}"])
+
+
+@dataclass(frozen=True)
+class Program:
+    """Everything needed to run a model at one set of shapes. `constants` are flat bytes."""
+
+    target: dict[str, Any]
+    plan: Plan
+    artifact: Artifact
+    constants: tuple[Array, ...]
+    report: Report

@@ -1,0 +1,1 @@
+"""Mathematics that schedules and code generators share, whatever their machine."""

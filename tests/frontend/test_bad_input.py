@@ -21,7 +21,7 @@ def test_a_file_that_is_missing_truncated_or_foreign(tmp_path):
     path, whole = tmp_path / "m.onnx", linear().SerializeToString()
     with pytest.raises(cc.FileError, match="no such file"):
         cc.compile(path, "llvm")
-    for content in (b"", whole[: len(whole) // 2], b"<html>Not found</html>"):
+    for content in (b"", whole[: len(whole) // 2], b"PK\3\4" * 9):
         path.write_bytes(content)
         with pytest.raises(cc.ModelError, match="truncated, or is not an ONNX model"):
             cc.compile(path, "llvm")

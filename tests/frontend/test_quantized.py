@@ -64,3 +64,29 @@ def test_zero_points_are_exact_whether_or_not_they_are_constant(given, group):
     text = f"""y = ConvInteger<pads=[1,2,0,1], strides=[2,1], group={group}>(x, w, xz, wz)
         z = MatMulInteger(x, m, xz, wz)"""
     check(text, inputs, "y z", **arrays)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("product", ["Conv(X, W, B)", "Gemm<transB=1>(X, W, B)"])
+def test_a_saturated_bias_keeps_its_sign(product, target):
+    plane = (3, 3) if "Conv" in product else ()
+    scales = np.float32([1e-9, 1e-9, 1e-2])
+    text = f"""X = DequantizeLinear(x, xs) W = DequantizeLinear<axis=0>(w, ws)
+        B = DequantizeLinear<axis=0>(b, bs) y = {product} r = Relu(y) q = QuantizeLinear(r, step)"""
+    weights = np.stack([np.full((16, *plane), w, np.int8) for w in (50, -50, 0)])
+    constants = {"w": weights, "ws": scales, "b": np.int32([2**31 - 1, -(2**31), 1]), "bs": scales * 0.02}
+    inputs = {"x": np.full((1, 16, *plane), 200, np.uint8)}
+    check(text, inputs, "y q", target=target, xs=0.02, step=1e-3, **constants)
+
+
+def test_a_saturated_bias_in_operator_form():
+    x, w, zero = np.full((1, 4, 1, 1), 200, np.uint8), np.full((1, 4, 1, 1), 50, np.int8), np.uint8(128)
+    text, bias = "y = QLinearConv(x, s, z, w, s, wz, step, z, b)", np.int32([2**31 - 1])
+    model = model_of(text, {"x": x}, w=w, s=1.0, z=zero, wz=np.int8(0), step=2.0**25, b=bias)
+    assert cc.compile(model, "llvm").run({"x": x})[0].item() == 128 + 64
+
+
+def test_a_product_too_deep_for_int32_does_not_wrap():
+    text = "X = DequantizeLinear(x, s) W = DequantizeLinear(w, s) y = MatMul(X, W)"
+    x, w = np.full((1, 70_000), 255, np.uint8), np.full((70_000, 2), 127, np.int8)
+    check(text, {"x": x}, w=w, s=0.5, tolerance=1e-3)

@@ -22,6 +22,8 @@ class OnnxFrontend(cc.Frontend):
     def accepts(self, model: object) -> bool:
         if isinstance(model, str | os.PathLike):
             return Path(model).suffix.lower() == ".onnx"
+        if isinstance(model, bytes):
+            return model[4:8] != b"TFL3"  # ONNX has no signature, but TFLite does
         return type(model).__name__ == "ModelProto"
 
     def read(self, model: object, shapes: Mapping[str, cc.Shape]) -> cc.Traceable:
@@ -30,6 +32,8 @@ class OnnxFrontend(cc.Frontend):
         return Model(model)
 
     def digest(self, model: Any) -> str | None:
+        if isinstance(model, bytes):
+            return hashlib.sha256(model).hexdigest()
         if not isinstance(model, str | os.PathLike):
             try:
                 return hashlib.sha256(model.SerializeToString()).hexdigest()
@@ -59,6 +63,13 @@ def regular(path: Path) -> Path:
         problem = "it is not a regular file" if path.exists() else "there is no such file"
         raise cc.FileError(f"cannot read {path}: {problem}")
     return path
+
+
+def contents(path: Path) -> bytes:
+    try:
+        return regular(path).read_bytes()
+    except OSError as error:
+        raise cc.FileError(f"cannot read {path}: {error.strerror}") from None
 
 
 def external_file(model: Path, location: str) -> Path:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,7 +19,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 import core_compiler as cc
 
-from .frontend import external_file, regular
+from .frontend import contents, external_file
 
 DTYPES: dict[int, cc.DType] = {
     helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in cc.DType if dtype is not cc.DType.INDEX
@@ -27,6 +28,9 @@ DTYPES: dict[int, cc.DType] = {
 MAX_DEPTH = 64
 """Graphs and functions within each other."""
 TOO_DEEP = f"graphs and functions are nested more than {MAX_DEPTH} deep, or call themselves"
+
+_CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1f]|\0\0\0\0")
+"""What text does not hold, in any encoding."""
 
 
 def type_name(code: int) -> str:
@@ -76,8 +80,8 @@ class Node:
 
     @property
     def reads(self) -> list[str]:
-        """Its inputs, and what its subgraphs may take from around them."""
-        return [*self.inputs, *(name for body in self.bodies for name in body.last_reads)]
+        """Its inputs, and what its subgraphs take from around them."""
+        return [*self.inputs, *(name for body in self.bodies for name in body.captures)]
 
 
 @dataclass(eq=False)
@@ -99,6 +103,13 @@ class Body:
         reads = {name: n for n, node in enumerate(self.nodes) for name in node.reads}
         return reads | {port.name: len(self.nodes) for port in self.outputs}
 
+    @cached_property
+    def captures(self) -> list[str]:
+        """The names that it takes from around it."""
+        own = {name for node in self.nodes for name in node.outputs}
+        own.update(self.constants, (port.name for port in self.inputs))
+        return [name for name in self.last_reads if name not in own]
+
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
             yield node
@@ -106,23 +117,46 @@ class Body:
                 yield from body.walk()
 
 
+def _ordered(nodes: list[Node]) -> list[Node]:
+    """The nodes, with each one that reads a later one's result moved to just after that."""
+    pending = {name for node in nodes for name in node.outputs if name}
+    waiting: dict[str, list[tuple[Node, Iterator[str]]]] = {}
+    order, stack = [], [(node, iter(node.reads)) for node in reversed(nodes)]
+    while stack:
+        node, unseen = entry = stack.pop()
+        if missing := next((name for name in unseen if name in pending), None):
+            waiting.setdefault(missing, []).append(entry)
+            continue
+        order.append(node)
+        pending.difference_update(node.outputs)
+        stack += [entry for name in node.outputs for entry in reversed(waiting.pop(name, []))]
+    return nodes if waiting else order  # lowering names the place at which a cycle starts
+
+
 def load(model: object) -> tuple[onnx.ModelProto, Path | None]:
-    if isinstance(model, onnx.ModelProto):
-        proto, path = model, None
-    else:
-        assert isinstance(model, str | os.PathLike)
-        path = Path(model)
-        try:
-            proto = onnx.ModelProto.FromString(regular(path).read_bytes())
-        except OSError as error:
-            raise cc.FileError(f"cannot read {path}: {error.strerror}") from None
-        except DecodeError:
-            proto = onnx.ModelProto()
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    data = contents(path) if path else model
+    try:
+        proto = onnx.ModelProto.FromString(data) if isinstance(data, bytes) else data
+    except DecodeError:
+        proto = onnx.ModelProto()
+    assert isinstance(proto, onnx.ModelProto)
     if not proto.graph.output or not proto.opset_import:
-        raise cc.ModelError(
-            f"{path or 'the model'} is truncated, or is not an ONNX model; fetch or export it again"
-        )
+        raise cc.ModelError(f"{path or 'the model'} {_instead(data)}")
     return proto, path
+
+
+def _instead(data: object) -> str:
+    """What is wrong with something that is no model."""
+    head = data[:64] if isinstance(data, bytes) else b""
+    if head.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer; fetch the model with `git lfs pull`"
+    if len(head) > 8 and not _CONTROL.search(head):
+        return (
+            "is text, and a model is binary. If it is ONNX's 'textproto', 'onnxtxt' or 'json', convert it "
+            "with onnx.save(onnx.load(path, format=that), new_path); if not, fetch it again"
+        )
+    return "is truncated, or is not an ONNX model; fetch or export it again"
 
 
 def _off_heap(array: cc.Array) -> cc.Array:
@@ -156,7 +190,7 @@ class Parser:
         constants = {x.name: self.tensor(x, x.name) for x in proto.initializer}
         constants |= {x.values.name: self.sparse(x) for x in proto.sparse_initializer}
         return Body(
-            [self.node(node) for node in proto.node],
+            _ordered([self.node(node) for node in proto.node]),
             [self.port(x) for x in proto.input if x.name not in constants],
             [self.port(x) for x in proto.output],
             constants,
@@ -164,7 +198,7 @@ class Parser:
 
     def function(self, proto: onnx.FunctionProto) -> Body:
         return Body(
-            [self.node(node) for node in proto.node],
+            _ordered([self.node(node) for node in proto.node]),
             [Port(name) for name in proto.input],
             [Port(name) for name in proto.output],
             opsets=opsets_of(proto),

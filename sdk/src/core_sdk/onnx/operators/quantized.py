@@ -24,6 +24,8 @@ from ..scope import Call
 from ..table import OPERATORS, Deferred, operator
 from .windows import convolve
 
+_INT32 = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Quantized(Deferred):
@@ -33,6 +35,8 @@ class Quantized(Deferred):
     zero: Value
     scale: Value
     dtype: DType = DType.FLOAT32
+    reach: int = _INT32
+    """Of a product, how far from zero `centred` can be."""
 
     @property
     def parts(self) -> tuple[Value, ...]:
@@ -109,6 +113,8 @@ def dequantize(
     t.expect(x.dtype.is_integer, "it takes integers")
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     zero, scale = (_spread(p, x, axis, block_size) for p in (zero, t.widen(scale)))
+    if x.dtype.size > 2 and not _is_zero(zero):  # the difference may not fit
+        x, zero = t.cast(x, DType.INT64) - t.cast(zero, DType.INT64), cc.constant(0)
     return Quantized(x, zero, scale, dtype)
 
 
@@ -168,6 +174,14 @@ def _symmetric(weights: Quantized) -> Quantized:
     return replace(weights, q=cc.constant(centred.astype(np.int8)), zero=t.full((), 0, DType.INT8))
 
 
+def _reach(weights: Quantized, *axes: int) -> int:
+    """A bound on the sums, along `axes`, of the weights times bytes."""
+    loose = 255 * 255 * math.prod(weights.q.shape[axis] for axis in axes)
+    if not weights.centred.is_constant or loose < _INT32 // 2:
+        return loose
+    return 255 * int(np.abs(weights.centred.array().astype(np.int16)).sum(axes, np.int64).max(initial=0))
+
+
 def _matmul(a: Quantized, b: Quantized) -> Quantized:
     """sum((a - za) (b - zb)) is sum(a b) less za sum(b - zb) and zb sum(a)."""
     if a.q.rank == 1 or b.q.rank == 1:
@@ -179,7 +193,7 @@ def _matmul(a: Quantized, b: Quantized) -> Quantized:
         zero = t.cast(a.zero, DType.INT32) * t.reduce(t.cast(b.centred, DType.INT32), "sum", -2)
     if not _is_zero(b.zero):
         product -= t.cast(b.zero, DType.INT32) * t.reduce(t.cast(a.q, DType.INT32), "sum", -1)
-    return Quantized(product, zero, a.scale * b.scale, a.dtype)
+    return Quantized(product, zero, a.scale * b.scale, a.dtype, _reach(b, -2))
 
 
 def _conv(x: Quantized, w: Quantized, *, group: int, **attrs: Any) -> Quantized:
@@ -203,7 +217,15 @@ def _conv(x: Quantized, w: Quantized, *, group: int, **attrs: Any) -> Quantized:
         if 1 < group < filters:
             sums = ops.gather(sums, t.along(np.arange(filters) * group // filters, 0, 1), axis=1)
         product -= sums * t.cast(by_filter(w.zero), DType.INT32)
-    return Quantized(product, zero, x.scale * by_filter(w.scale), x.dtype)
+    return Quantized(product, zero, x.scale * by_filter(w.scale), x.dtype, _reach(w, *range(1, rank)))
+
+
+def _plus(y: Quantized, steps: Value) -> Quantized:
+    """Adds integers to a product. A dead channel's bias is saturated, so int32 may not hold the sum."""
+    if steps.is_constant and np.abs(steps.array(), dtype=np.int64).max(initial=0) + y.reach <= _INT32:
+        return replace(y, zero=y.zero - t.cast(steps, DType.INT32))
+    real = y.scale.dtype
+    return replace(y, q=t.cast(y.centred, real) + t.cast(steps, real), zero=cc.constant(0))
 
 
 def _biased(n: Call, y: Quantized, bias: Any, axis: int) -> Quantized | Value:
@@ -216,7 +238,7 @@ def _biased(n: Call, y: Quantized, bias: Any, axis: int) -> Quantized | Value:
         return y
     if isinstance(bias, Quantized) and bias.scale.is_constant and y.scale.is_constant:
         if np.allclose(spread(bias.scale).array(), y.scale.array(), rtol=1e-6, atol=0):
-            return replace(y, zero=y.zero - spread(t.cast(bias.centred, DType.INT32)))
+            return _plus(y, spread(bias.centred))
     return y.plain(n) + spread(n.plain(bias))
 
 
@@ -228,14 +250,16 @@ def _narrow(*operands: object) -> bool:
 def conv(n: Call, x: Quantized, w: Quantized, bias: Any = None, **attrs: Any) -> Any:
     if not (_narrow(x, w) and x.uniform and w.same_along(*range(1, w.q.rank))):
         return NotImplemented
-    return _biased(n, _conv(x, w, **attrs), bias, 1)
+    y = _conv(x, w, **attrs)
+    return _biased(n, y, bias, 1) if y.reach <= _INT32 else NotImplemented
 
 
 @Quantized.rule("MatMul")
 def matmul(n: Call, a: Quantized, b: Quantized) -> Any:
-    if not _narrow(a, b) or min(a.q.rank, b.q.rank) < 2:
+    if not (_narrow(a, b) and min(a.q.rank, b.q.rank) > 1 and a.same_along(-1) and b.same_along(-2)):
         return NotImplemented
-    return _matmul(a, b) if a.same_along(-1) and b.same_along(-2) else NotImplemented
+    y = _matmul(a, b)
+    return y if y.reach <= _INT32 else NotImplemented
 
 
 @Quantized.rule("Gemm")
@@ -339,5 +363,5 @@ def qlinear_conv(n: Call, *inputs: Value, **attrs: Any) -> Value:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *optional = inputs
     y = _conv(_operand(x, x_scale, x_zero, 1), _operand(w, w_scale, w_zero, 0), **attrs)
     for bias in filter(None, optional):
-        y = replace(y, zero=y.zero - t.per_channel(bias, y.q.rank))
+        y = _plus(y, t.per_channel(bias, y.q.rank))
     return quantize(n, y, scale, zero)

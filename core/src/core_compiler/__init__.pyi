@@ -1,9 +1,11 @@
 from . import ir as ir
 from .compiler import compile as compile, load as load, lower as lower, read as read
 from .dtypes import (
+    ALIGNMENT as ALIGNMENT,
     Array as Array,
     DType as DType,
     Shape as Shape,
+    aligned as aligned,
     aligned_empty as aligned_empty,
     ceil_div as ceil_div,
 )

@@ -29,7 +29,7 @@ from .runtime.storage import Flow, read_module
 
 def compile(
     model: object,
-    target: TargetLike,
+    target: TargetLike = "default",
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: Precision | None = None,
@@ -102,15 +102,16 @@ def load(
 
 def lower(
     model: object,
-    target: TargetLike,
+    target: TargetLike = "default",
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: Precision | None = None,
+    registry: Registry | None = None,
     records: str | os.PathLike[str] | None = None,
     choose: Chooser | None = None,
 ) -> Lowering:
     """`compile`, as far as the loop IR, for a model that is one graph."""
-    target = Target.parse(target)
+    target = Target.parse(target, registry)
     _check_precision(precision)
     if records is not None and choose is None:
         choose = chooser(Path(records), target)

@@ -13,6 +13,9 @@ from .errors import ModelError, suggest
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
+ALIGNMENT = 128
+"""Bytes. Every buffer starts at a multiple of this, which suits any vector."""
+
 
 class DType(StrEnum):
     """An element type, equal to its NumPy name.
@@ -90,7 +93,12 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def aligned_empty(nbytes: int, alignment: int = 128) -> Array:
+def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    """`nbytes`, rounded up to where the next buffer may start."""
+    return ceil_div(nbytes, alignment) * alignment
+
+
+def aligned_empty(nbytes: int, alignment: int = ALIGNMENT) -> Array:
     """Uninitialised bytes at an address that suits any vector."""
     raw = np.empty(nbytes + alignment, np.uint8)
     start = -raw.ctypes.data % alignment

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..dtypes import DType, ceil_div
+from ..dtypes import DType, aligned
 from .nodes import Address, Affine, Apply, Buffer, Call, Expr, Load, Register, Var, walk
 
 
@@ -181,8 +181,8 @@ class Kernel:
         return bool(max(extents) < 2**31)
 
     def allocated_bytes(self, scope: str) -> int:
-        """The size of all "local" or all "shared" buffers, each rounded up to 128 bytes."""
-        return sum(ceil_div(b.nbytes, 128) * 128 for b in self.allocations if b.scope == scope)
+        """The size of all "local" or all "shared" buffers, each aligned."""
+        return sum(aligned(b.nbytes) for b in self.allocations if b.scope == scope)
 
     def __str__(self) -> str:
         from .printer import format_kernel

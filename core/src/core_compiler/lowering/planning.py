@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..dtypes import Array, aligned_empty, ceil_div
+from ..dtypes import Array, aligned, aligned_empty
 from ..errors import ModelError
 from ..graph.compute import Compute, Stage, Table
 from ..graph.evaluator import Evaluator
@@ -17,12 +17,6 @@ from ..graph.values import Graph, Value, topological
 from ..ir import Buffer
 from ..runtime.program import Plan, Ref, Step, TensorSpec
 from .dispatcher import Selection
-
-ALIGNMENT = 128
-
-
-def _aligned(nbytes: int) -> int:
-    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
 class Arena:
@@ -33,7 +27,7 @@ class Arena:
         self._holes: list[tuple[int, int]] = []
 
     def take(self, nbytes: int) -> int:
-        nbytes = _aligned(nbytes)
+        nbytes = aligned(nbytes)
         for number, (start, stop) in enumerate(self._holes):
             if stop - start >= nbytes or stop == self.size:
                 self._holes[number : number + 1] = [(start + nbytes, stop)] * (start + nbytes < stop)
@@ -44,7 +38,7 @@ class Arena:
         return start
 
     def release(self, start: int, nbytes: int) -> None:
-        stop = start + _aligned(nbytes)
+        stop = start + aligned(nbytes)
         at = bisect.bisect(self._holes, (start, stop))
         if at < len(self._holes) and self._holes[at][0] == stop:
             stop = self._holes.pop(at)[1]
@@ -157,7 +151,7 @@ def constant_offsets(sizes: Sequence[int]) -> list[int]:
     """Where each constant starts when they lie in one block, and last the size of that block."""
     offsets = [0]
     for nbytes in sizes:
-        offsets.append(offsets[-1] + _aligned(nbytes))
+        offsets.append(offsets[-1] + aligned(nbytes))
     return offsets
 
 
@@ -165,7 +159,7 @@ def allocate_constants(sizes: Sequence[int]) -> tuple[Array, ...]:
     """Memory for constants, in one block and in the order of use, which suits prefetching."""
     *offsets, total = constant_offsets(sizes)
     try:
-        block = aligned_empty(total, ALIGNMENT)
+        block = aligned_empty(total)
     except MemoryError:
         raise ModelError(
             f"the model's constants take {total:,} bytes, for which this machine lacks the memory"

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import core_compiler as cc
-from core_compiler import Array, ceil_div, ir
+from core_compiler import Array, ir
 
 _GUARD = 1024
 """Bytes before and after each buffer."""
@@ -75,7 +75,7 @@ class Probe(cc.Codegen):
             return ref
         if name not in self.slots:
             self.slots[name] = _Slot(self.size, ref.nbytes, None if ref.space == "input" else group)
-            self.size += ceil_div(ref.nbytes, 128) * 128 + 2 * _GUARD
+            self.size += cc.aligned(ref.nbytes) + 2 * _GUARD
         return cc.Ref("arena", self.slots[name].start, ref.nbytes)
 
     def run(self, device: cc.Device, inputs: Mapping[str, Array]) -> None:

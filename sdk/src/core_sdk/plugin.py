@@ -10,7 +10,8 @@ CORE_API = (1, 1)
 @cc.hookimpl
 def targets() -> list[cc.KnownTarget]:
     names = ("llvm", "opencl", "cuda", "hexagon", "acl")
-    return [cc.KnownTarget(name, f"core-plugin-{name}") for name in names]
+    known = [cc.KnownTarget(name, f"core-plugin-{name}") for name in names]
+    return [*known, cc.KnownTarget("default", "core-plugin-llvm")]
 
 
 @cc.hookimpl

@@ -7,7 +7,7 @@ from importlib import metadata
 
 import numpy as np
 import pytest
-from cuda_cases import lower, unbiased
+from cuda_cases import CASES, configurations, lower, unbiased
 
 import core_compiler as cc
 from core_compiler import ops
@@ -29,15 +29,20 @@ ENDINGS = {
 }
 
 
-def early_uses(lowering, folder):
-    """The instructions that touch wgmma's sums between a product and the wait for all of them."""
-    (code,) = lowering.build().artifact.files.values()
+def disassembled(lowering, folder):
+    """The instructions of the last kernel."""
+    *_, code = lowering.build().artifact.files.values()
     (path := folder / "kernel.cubin").write_bytes(code)
     (nvdisasm,) = (x.locate() for x in metadata.files("nvidia-cuda-nvdisasm") if x.name == "nvdisasm")
     listing = subprocess.check_output([nvdisasm, "-c", path], text=True)
-    assert "GMMA" in listing
-    unfinished, found = set(), []
-    for instruction in re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", listing):
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", listing)
+
+
+def early_uses(lowering, folder):
+    """The instructions that touch wgmma's sums between a product and the wait for all of them."""
+    instructions, unfinished, found = disassembled(lowering, folder), set(), []
+    assert any("GMMA" in instruction for instruction in instructions)
+    for instruction in instructions:
         if product := re.search(r"GMMA\.64x(\d+)x\S+ R(\d+)", instruction):
             columns, first = map(int, product.groups())
             unfinished |= set(range(first, first + columns // 2))
@@ -67,3 +72,11 @@ def test_no_sum_is_used_before_it_is_finished(ending, columns, count, tmp_path):
     overlapping = [x for x in space if x["unit"] == "wgmma" and x["stages"] > 3]
     for config in overlapping[:1] + random.Random(0).sample(overlapping, count - 1):
         assert not early_uses(lower(graph, TARGET, cc.Choice("matmul.cuda", config)), tmp_path), config
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_120", "sm_121"])
+def test_a_bulk_copy_is_an_instruction_and_no_call_to_the_driver(arch, tmp_path):
+    graph, target = CASES["matmul-fp16"](), f"cuda -arch={arch}"
+    for choice in configurations(graph, target, 4):
+        text = "\n".join(disassembled(lower(graph, target, choice), tmp_path))
+        assert "UBLKCP" in text and "CALL.ABS" not in text, choice

@@ -2,23 +2,26 @@
 
 import ctypes
 import gc
+import os
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cuda_cases import CASES
+from cuda_cases import CASES, lower, matmul
 
 import core_compiler as cc
 from core_compiler import ir
-from core_plugin_cuda import dlpack, driver
+from core_plugin_cuda import costs, device, dlpack, driver
 from core_plugin_cuda.codegen import cubin
+from core_plugin_cuda.tiling import Tiling
 from core_sdk import conformance
 
 
 @pytest.fixture
 def fresh_driver():
     yield driver
-    driver.pycuda.cache_clear()
+    driver._initialised.cache_clear()
 
 
 def source(graph, schedule):
@@ -63,6 +66,25 @@ def test_without_pycuda_it_names_the_extra(fresh_driver, monkeypatch):
     monkeypatch.setitem(sys.modules, "pycuda", None)
     with pytest.raises(cc.DeviceError, match=r"needs pycuda.*\[gpu\]"):
         fresh_driver.pycuda()
+
+
+def test_a_forked_child_is_refused_before_it_calls_the_driver(fresh_driver, monkeypatch):
+    monkeypatch.setattr(fresh_driver.api, "cuInit", lambda _: (0,))
+    monkeypatch.setattr(fresh_driver.api, "cuDriverGetVersion", lambda: (0, 13000))
+    monkeypatch.setitem(sys.modules, "pycuda", SimpleNamespace(driver=SimpleNamespace(init=lambda: None)))
+    fresh_driver.pycuda()
+    monkeypatch.setattr(os, "getpid", os.getppid)
+    with pytest.raises(cc.DeviceError, match=r"forked.*spawn"), driver.Gpu(0, "", 90, 1, 1, 1, context=None):
+        pass
+
+
+def test_a_module_that_needs_more_shared_memory_than_the_gpu_has_is_refused(monkeypatch):
+    monkeypatch.setattr(costs, "_SPACE", None)
+    graph, config = matmul((256, 1024), (1024, 256), "float16"), Tiling("mma", 128, 128, 64, 64, 64, 4, 1, 1)
+    program = lower(graph, "cuda -arch=sm_80", cc.Choice("matmul.cuda", config._asdict())).build()
+    monkeypatch.setattr(device, "gpu", lambda _: driver.Gpu(0, "A10", 86, 72, 1 << 34, 99 << 10, None))
+    with pytest.raises(cc.DeviceError, match=r"131,200 bytes of shared memory.*101,376.*-arch=sm_86"):
+        device.CudaDevice(0).load(program)
 
 
 def test_a_failed_driver_call_is_named():

@@ -42,10 +42,16 @@ class CudaDevice(cc.Device):
         if info.get("format") != FORMAT:
             raise cc.DeviceError("another version of the cuda plugin made this module; compile it again")
         built, have = capability(info["arch"]), self.gpu.capability
+        remedy = f"compile it for `cuda -arch=sm_{have}`"
         if built // 10 != have // 10 or built > have:
             raise cc.DeviceError(
-                f"the module was built for {info['arch']}, which {self.description} cannot run; "
-                f"compile it for `cuda -arch=sm_{have}`"
+                f"the module was built for {info['arch']}, which {self.description} cannot run; {remedy}"
+            )
+        shared = max((kernel["shared"] for kernel in info["kernels"].values()), default=0)
+        if shared > self.gpu.shared_bytes:
+            raise cc.DeviceError(
+                f"the module was built for {info['arch']} and needs {shared:,} bytes of shared memory, "
+                f"of which {self.description} has {self.gpu.shared_bytes:,}; {remedy}"
             )
         return CudaExecutable(self.gpu, program)
 
@@ -83,7 +89,7 @@ class CudaExecutable(cc.Executable):
 
     def run(self, inputs: Sequence[cc.Array | Resident]) -> list[Any]:
         streams = [x.stream for x in inputs if isinstance(x, Resident)]
-        with self._lock, self._gpu:
+        with self._gpu, self._lock:
             results = self._run_resident(inputs, streams) if streams else self._run_from_host(inputs)
             checks = range(len(results), len(self._plan.outputs))
             return [*results, *(self._loaded.views[n].copy() for n in checks)]
@@ -169,7 +175,7 @@ class CudaExecutable(cc.Executable):
     ) -> list[list[float]]:
         """The seconds that each list of steps takes, queued behind a whole run every time."""
         loaded, seconds = self._loaded, []
-        with self._lock, self._gpu as cuda:
+        with self._gpu as cuda, self._lock:
             stream = cuda.Stream()
             _copy(self._plan.inputs, self._sources(inputs, stream.handle), self._inputs, stream.handle)
             events = [(cuda.Event(), cuda.Event()) for _ in range(repeats + 1)]

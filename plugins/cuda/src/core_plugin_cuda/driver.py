@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -22,9 +23,24 @@ def call(function: Callable[..., tuple[Any, ...]], *args: object) -> Any:
     return results[0] if results else None
 
 
-@cache
 def pycuda() -> Any:
     """`pycuda.driver`, initialised."""
+    if is_inherited():
+        raise cc.DeviceError(
+            "CUDA cannot be used in a process that was forked after it had been used. Start workers with "
+            "`multiprocessing.get_context('spawn')`, or fork them before the first use of the GPU."
+        )
+    return _initialised()[0]
+
+
+def is_inherited() -> bool:
+    """Whether the driver's state is a copy of the parent process's, which no call may touch."""
+    return bool(_initialised.cache_info().currsize) and _initialised()[1] != os.getpid()
+
+
+@cache
+def _initialised() -> tuple[Any, int]:
+    """The driver, and the process that it belongs to."""
     try:
         (status,) = api.cuInit(0)
     except RuntimeError:
@@ -47,7 +63,7 @@ def pycuda() -> Any:
             f"builds against, and then `pip install './plugins/cuda[gpu]'`. {_ELSEWHERE}"
         ) from None
     driver.init()
-    return driver
+    return driver, os.getpid()
 
 
 @dataclass(frozen=True)
@@ -60,11 +76,14 @@ class Gpu:
     """90 for 9.0."""
     multiprocessors: int
     memory: int
+    shared_bytes: int
+    """The most that one block can have."""
     context: Any
 
     def __enter__(self) -> Any:
+        driver = pycuda()
         self.context.push()
-        return pycuda()
+        return driver
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self.context.pop()
@@ -90,6 +109,7 @@ def gpu(number: int) -> Gpu:
             major * 10 + minor,
             device.get_attribute(driver.device_attribute.MULTIPROCESSOR_COUNT),
             device.total_memory(),
+            device.get_attribute(driver.device_attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
             device.retain_primary_context(),
         )
     except driver.Error as error:

@@ -11,10 +11,12 @@ from cuda.bindings import driver as api
 
 import core_compiler as cc
 
-from .driver import Gpu, call
+from .driver import Gpu, call, is_inherited
 
 _NON_BLOCKING = 1
 _SHARED_LIMIT = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_abandoned: list[Loaded] = []
+"""What a forked child may not free, since it is the parent's."""
 
 
 class Loaded:
@@ -100,6 +102,9 @@ class Loaded:
         call(api.cuGraphExecDestroy, self._graphs.pop())
 
     def free(self) -> None:
+        if is_inherited():
+            _abandoned.append(self)
+            return
         with self.gpu:
             while self._graphs:
                 self.discard_last_graph()

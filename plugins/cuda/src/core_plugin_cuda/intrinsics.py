@@ -156,7 +156,7 @@ def copy_bulk(dtype: DType) -> Intrinsic:
         elements = np.arange(nbytes // dtype.size)
         destination[elements] = source[elements]
 
-    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+    text = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
     template = ordered(text, shared("$0"), '"l"($1)', '"r"($2)', shared("$3"))
     params = (f"{dtype}*", f"{dtype}*", "int32", "uint64*")
     return intrinsic(f"copy_bulk_{dtype}", params, None, template, meaning, needs="bulk_copy")

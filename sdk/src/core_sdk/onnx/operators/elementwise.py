@@ -11,6 +11,7 @@ from core_compiler import DType, Value, ops
 
 from .. import tensors as t
 from ..protos import dtype_of
+from ..ranges import as_real, saturated
 from ..scope import Call
 from ..table import operator
 
@@ -37,6 +38,16 @@ def _gelu(x: Value, approximate: str) -> Value:
 def _sign(x: Value) -> Value:
     negative = _below_zero(x, t.full((), -1, x.dtype))
     return ops.where(ops.less(0, x), 1, negative)
+
+
+def _total(*terms: Value) -> Value:
+    return functools.reduce(ops.add, map(t.widen, terms))
+
+
+def _shrink(x: Value, lambd: float, bias: float) -> Value:
+    y = as_real(x)
+    y = ops.where(ops.less(y, -lambd), y + bias, ops.where(ops.less(lambd, y), y - bias, 0))
+    return saturated(y, x.dtype)
 
 
 def _whole(rounding: cc.Op) -> Callable[[Value], Value]:
@@ -85,8 +96,9 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "GreaterOrEqual": lambda a, b: ops.less_equal(b, a),
     "Min": lambda *xs: functools.reduce(ops.minimum, xs),
     "Max": lambda *xs: functools.reduce(ops.maximum, xs),
-    "Sum": lambda *xs: functools.reduce(ops.add, xs),
-    "Mean": lambda *xs: functools.reduce(ops.add, xs) / len(xs),
+    "Sum": lambda *xs: t.cast(_total(*xs), xs[0].dtype),
+    "Mean": lambda *xs: t.cast(_total(*xs) / len(xs), xs[0].dtype),
+    "Shrink": _shrink,
     "PRelu": lambda x, slope: _below_zero(x, x * slope),
     "Mod": lambda a, b, fmod=0: (ops.rem if fmod else ops.mod)(a, b),
     "BitShift": lambda a, b, direction: ops.PRIMITIVES[f"shift_{direction.lower()}"](a, b),

@@ -6,6 +6,7 @@ from collections import Counter
 from core_compiler import DType, Value, ops
 
 from .. import tensors as t
+from ..ranges import saturated
 from ..scope import Call
 from ..table import operator
 
@@ -34,7 +35,7 @@ def gemm(
     y = y * alpha if alpha != 1 else y
     if c and beta:
         y = y + (t.cast(c, y.dtype) * beta if beta != 1 else t.cast(c, y.dtype))
-    return t.cast(y, a.dtype)
+    return saturated(y, a.dtype)
 
 
 Term = tuple[Value, list[str]]

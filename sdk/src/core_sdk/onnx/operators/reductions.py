@@ -7,16 +7,22 @@ from core_compiler import DType, Value, ops
 
 from .. import tensors as t
 from ..protos import dtype_of
+from ..ranges import as_real, average, saturated
 from ..scope import Call
 from ..table import operator
 
 
-def _real(x: Value) -> Value:
-    return x if x.dtype.is_float else t.cast(x, DType.FLOAT64)
+def _mean(x: Value, *axes: int) -> Value:
+    count = math.prod(x.shape[axis] for axis in set(axes))
+    return average(x, t.full((), count, DType.INT64), *axes) if x.dtype.is_integer else t.mean(x, *axes)
+
+
+def _squares(x: Value, *axes: int) -> Value:
+    return t.reduce(x * x, "sum", *axes)
 
 
 def _log_sum_exp(x: Value, *axes: int) -> Value:
-    x = _real(x)
+    x = as_real(x)
     peak = t.reduce(x, "max", *axes)
     peak = ops.where(ops.less(ops.absolute(peak), math.inf), peak, 0)
     return ops.log(t.reduce(ops.exp(x - peak), "sum", *axes)) + peak
@@ -27,11 +33,11 @@ REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceProd": lambda x, *axes: t.reduce(x, "prod", *axes),
     "ReduceMax": lambda x, *axes: t.reduce(x, "max", *axes),
     "ReduceMin": lambda x, *axes: t.reduce(x, "min", *axes),
-    "ReduceMean": t.mean,
+    "ReduceMean": _mean,
     "ReduceL1": lambda x, *axes: t.reduce(ops.absolute(x), "sum", *axes),
-    "ReduceL2": lambda x, *axes: ops.sqrt(_real(t.reduce(x * x, "sum", *axes))),
-    "ReduceSumSquare": lambda x, *axes: t.reduce(x * x, "sum", *axes),
-    "ReduceLogSum": lambda x, *axes: ops.log(_real(t.reduce(x, "sum", *axes))),
+    "ReduceL2": lambda x, *axes: ops.sqrt(_squares(as_real(x), *axes)),
+    "ReduceSumSquare": _squares,
+    "ReduceLogSum": lambda x, *axes: ops.log(t.reduce(as_real(x), "sum", *axes)),
     "ReduceLogSumExp": _log_sum_exp,
 }
 
@@ -46,7 +52,7 @@ def reduce(
     n: Call, x: Value, axes: Value | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
 ) -> Value:
     over = reduced_axes(n, x.rank, axes, noop_with_empty_axes)
-    y = t.cast(REDUCTIONS[n.op](x, *over), x.dtype)
+    y = saturated(REDUCTIONS[n.op](x, *over), x.dtype)
     return y if keepdims else t.squeeze(y, *over)
 
 
@@ -69,16 +75,18 @@ def softmax(n: Call, x: Value, *, axis: int) -> Value:
     return t.reshape(ops.softmax(rows, axis=axis, log=n.op == "LogSoftmax"), x.shape)
 
 
-@operator("BatchNormalization", wide=True)
+@operator("BatchNormalization")
 def batch_normalization(
     n: Call,
-    x: Value,
+    given: Value,
     *statistics: Value,
     epsilon: float,
     momentum: float,
     spatial: int = 1,
     training_mode: int = 0,
 ) -> tuple[Value, ...]:
+    x = t.widen(given)
+
     def spread(v: Value) -> Value:
         v = t.cast(v, x.dtype)
         return t.per_channel(v, x.rank) if spatial and x.rank > 1 else v
@@ -86,15 +94,15 @@ def batch_normalization(
     scale, bias, mean, variance = map(spread, statistics)
     if not training_mode:
         factor = scale / ops.sqrt(variance + epsilon)
-        return (x * factor + (bias - mean * factor),)
+        return (t.cast(x * factor + (bias - mean * factor), given.dtype),)
     axes = [0, *range(2, x.rank)]
     centre = t.mean(x, *axes)
     spreads = t.mean((x - centre) * (x - centre), *axes)
     running = (
-        t.reshape(old * momentum + new * (1 - momentum), [-1])
+        t.cast(t.reshape(old * momentum + new * (1 - momentum), [-1]), statistics[2].dtype)
         for old, new in ((mean, centre), (variance, spreads))
     )
-    return (ops.normalize(x, axes=axes, epsilon=epsilon) * scale + bias, *running)
+    return (t.cast(ops.normalize(x, axes=axes, epsilon=epsilon) * scale + bias, given.dtype), *running)
 
 
 @operator("InstanceNormalization", "GroupNormalization", wide=True)
@@ -123,6 +131,13 @@ def layer_normalization(
     mean = t.mean(wide, *axes)
     inverse = 1 / ops.sqrt(t.mean((wide - mean) * (wide - mean), *axes) + epsilon)
     return y, t.cast(mean, dtype_of(stash_type)), t.cast(inverse, dtype_of(stash_type))
+
+
+@operator("MeanVarianceNormalization", wide=True)
+def mean_variance_normalization(n: Call, x: Value, *, axes: list[int], epsilon: float = 1e-9) -> Value:
+    """ONNX's own function takes the square of the mean from the mean of the squares, which cancels."""
+    centred = x - t.mean(x, *axes)
+    return centred / (ops.sqrt(t.mean(centred * centred, *axes)) + epsilon)
 
 
 @operator("LpNormalization", wide=True)

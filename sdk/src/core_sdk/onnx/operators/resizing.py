@@ -1,4 +1,8 @@
-"""Resize: one axis at a time, as a weighted sum of gathers whose positions and weights are constant."""
+"""Resize: one axis at a time, as a weighted sum of gathers whose positions and weights fold to constants.
+
+Which pixel is nearest hangs on the last bit of a coordinate, so scales and coordinates are float32,
+and are rounded at the same steps as in ONNX Runtime.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,15 +14,23 @@ import core_compiler as cc
 from core_compiler import DType, Value, ops
 
 from .. import tensors as t
+from ..ranges import as_real, saturated
 from ..scope import Call
 from ..table import operator
 
+_TIE = 1e-6
+"""A coordinate that is this close to the middle of two pixels was moved from it by rounding."""
 
-def cubic(distance: Any, a: float, far: Any) -> Any:
-    """Keys' kernel, within 1 or (`far`) within 2, of arrays or of values."""
+
+def cubic(distance: Value, a: float, far: bool) -> Value:
+    """Keys' kernel, within 1 or (`far`) within 2."""
     if far:
         return (((distance - 5) * distance + 8) * distance - 4) * a
     return (distance * (a + 2) - (a + 3)) * distance * distance + 1
+
+
+def _real(number: float) -> Value:
+    return t.full((), number, DType.FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -31,77 +43,80 @@ class _Method:
     extrapolation_value: float = 0.0
     antialias: int = 0
 
-    def sources(self, extent: int, size: int, scale: float, roi: list[float]) -> cc.Array:
+    def sources(self, extent: int, size: int, scale: Value, roi: list[float]) -> Value:
         """The input coordinate of each output position."""
-        i = np.arange(size, dtype=np.float64)
-        centred = (i + 0.5) / scale - 0.5
+        i, last, steps = t.iota([size], 0, DType.FLOAT32), _real(extent - 1), _real(size - 1)
+        several = ops.less(0, steps)
         match self.coordinate_transformation_mode:
             case "half_pixel":
-                return centred
+                return (i + 0.5) / scale - 0.5
             case "half_pixel_symmetric":
-                return centred + extent / 2 * (1 - size / (scale * extent))
+                offset = _real(extent) / 2 * (1 - _real(size) / (scale * _real(extent)))
+                offset, i, scale = (t.cast(x, DType.FLOAT64) for x in (offset, i, scale))
+                return t.cast(offset + (i + 0.5) / scale - 0.5, DType.FLOAT32)
             case "pytorch_half_pixel":
-                return centred if size > 1 else i
+                return ops.where(several, (i + 0.5) / scale - 0.5, 0)
             case "tf_half_pixel_for_nn":
-                return centred + 0.5
+                return (i + 0.5) / scale
             case "align_corners":
-                return i * (extent - 1) / max(size - 1, 1)
+                return i * last / ops.maximum(steps, 1)
             case "asymmetric":
                 return i / scale
             case "tf_crop_and_resize":
-                share = i / (size - 1) if size > 1 else i + 0.5
-                return np.asarray((roi[0] + share * (roi[1] - roi[0])) * (extent - 1))
+                start, end = map(_real, roi)
+                spread = start * last + i * (end - start) * last / steps
+                return ops.where(several, spread, (start + end) * 0.5 * last)
         raise cc.ModelError(f"there is no mode {self.coordinate_transformation_mode!r}")
 
-    def nearest(self, sources: cc.Array, scale: float) -> cc.Array:
-        close = np.rint(sources * 2) / 2  # a tie that rounding has moved is still a tie
-        sources = np.where(np.abs(sources - close) < 1e-9, close, sources)
+    def nearest(self, sources: Value, scale: Value) -> Value:
+        below, above = ops.floor(sources), ops.ceil(sources)
+        beyond = sources - below - 0.5
         choices = {
-            "round_prefer_floor": np.ceil(sources - 0.5),
-            "round_prefer_ceil": np.floor(sources + 0.5),
-            "floor": np.floor(sources),
-            "ceil": np.ceil(sources),
-            "oldest": np.ceil(sources) if scale < 1 else np.floor(sources),
+            "round_prefer_floor": ops.where(ops.less(_TIE, beyond), above, below),
+            "round_prefer_ceil": ops.where(ops.less(beyond, -_TIE), below, above),
+            "floor": below,
+            "ceil": above,
+            "oldest": ops.where(ops.less(scale, 1), above, below),
         }
-        return np.asarray(choices[self.nearest_mode])
+        return choices[self.nearest_mode]
 
-    def taps(self, sources: cc.Array, extent: int, scale: float) -> tuple[cc.Array, cc.Array]:
+    def taps(self, sources: Value, last: Value, scale: Value) -> tuple[Value, Value]:
         """Positions and weights, [tap, output position]."""
-        stretch = min(scale, 1) if self.antialias else 1
+        stretch = min(scale.array().item(), 1) if self.antialias else 1
         reach = math.ceil({"linear": 1, "bilinear": 1, "cubic": 2}[self.mode] / stretch)
-        places = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
-        distance, a = np.abs(places - sources) * stretch, self.cubic_coeff_a
-        weights = np.maximum(1 - distance, 0)
+        places = ops.floor(sources) + t.along(range(1 - reach, reach + 1), 0, 2, sources.dtype)
+        distance, a = ops.absolute(places - sources) * stretch, self.cubic_coeff_a
+        weights = ops.relu(1 - distance)
         if self.mode == "cubic":
-            pieces = [cubic(distance, a, False), cubic(distance, a, True)]
-            weights = np.select([distance <= 1, distance < 2], pieces)
+            outer = ops.where(ops.less(distance, 2), cubic(distance, a, True), 0)
+            weights = ops.where(ops.less_equal(distance, 1), cubic(distance, a, False), outer)
         if self.exclude_outside:
-            weights *= (places >= 0) & (places < extent)
-        total = weights.sum(0)
-        return places, weights / np.where(total, total, 1)
+            weights = ops.where(t.between(places, 0, last), weights, 0)
+        total = t.reduce(weights, "sum", 0)
+        return places, weights / ops.where(ops.equal(total, 0), 1, total)
 
-    def apply(self, x: Value, axis: int, size: int, scale: float, roi: list[float]) -> Value:
-        extent = x.shape[axis]
-        sources = self.sources(extent, size, scale, roi)
+    def apply(self, x: Value, axis: int, size: int, scale: Value, roi: list[float]) -> Value:
+        sources, last = self.sources(x.shape[axis], size, scale, roi), _real(x.shape[axis] - 1)
 
-        def take(places: cc.Array) -> Value:
-            return ops.gather(x, cc.constant(places.clip(0, extent - 1).astype(np.int32)), axis=axis)
+        def take(places: Value) -> Value:
+            inside = t.clip(places, 0, t.cast(last, places.dtype))
+            return ops.gather(x, t.cast(inside, DType.INT32), axis=axis)
 
-        if size == extent and scale == 1 and roi == [0, 1]:
-            return x
+        def laid(y: Value) -> Value:
+            return t.reshape(y, (*y.shape, *(1,) * (x.rank - axis - 1)))
+
         if self.mode == "nearest":
             y = take(self.nearest(sources, scale))
         else:
-            places, weights = self.taps(sources, extent, scale)
-            shares = cc.constant(weights.reshape(*weights.shape, *(1,) * (x.rank - axis - 1)), x.dtype)
-            if len(places) > 4:
-                y = t.squeeze(t.reduce(take(places) * shares, "sum", axis), axis)
+            places, weights = self.taps(t.cast(sources, x.dtype), t.cast(last, x.dtype), scale)
+            if places.shape[0] > 4:
+                y = t.squeeze(t.reduce(take(places) * laid(weights), "sum", axis), axis)
             else:
-                first, *rest = (take(tap) * t.at(shares, 0, i) for i, tap in enumerate(places))
+                taps = range(places.shape[0])
+                first, *rest = (take(t.at(places, 0, i)) * laid(t.at(weights, 0, i)) for i in taps)
                 y = sum(rest, first)
         if self.coordinate_transformation_mode == "tf_crop_and_resize":
-            outside = t.along((sources < 0) | (sources > extent - 1), axis, x.rank, DType.BOOL)
-            y = ops.where(outside, t.full((), self.extrapolation_value, y.dtype), y)
+            y = ops.where(laid(t.between(sources, 0, last)), y, t.full((), self.extrapolation_value, y.dtype))
         return y
 
 
@@ -123,22 +138,23 @@ def resize(
     extents = [x.shape[axis] for axis in chosen]
     if sizes and sizes.size:
         wanted = n.numbers(sizes)
-        factors = [size / max(extent, 1) for size, extent in zip(wanted, extents, strict=True)]
+        factors = [np.float32(size) / np.float32(m or 1) for size, m in zip(wanted, extents, strict=True)]
         if keep_aspect_ratio_policy != "stretch":
             common = {"not_larger": min, "not_smaller": max}[keep_aspect_ratio_policy](factors)
-            factors, wanted = [common] * len(chosen), [int(common * m + 0.5) for m in extents]
+            factors = [common] * len(chosen)
+            wanted = [int(float(common * np.float32(m)) + 0.5) for m in extents]
     else:
-        factors = n.numbers(scales)
-        wanted = [int(np.float32(f) * np.float32(m)) for f, m in zip(factors, extents, strict=True)]
+        factors = list(map(np.float32, n.numbers(scales)))
+        wanted = [int(f * np.float32(m)) for f, m in zip(factors, extents, strict=True)]
     cropping = method.coordinate_transformation_mode == "tf_crop_and_resize"
     bounds = n.numbers(roi) if cropping else [0.0] * len(chosen) + [1.0] * len(chosen)
-    blended = method.mode != "nearest"
-    y = t.cast(x, DType.FLOAT32) if blended and x.dtype is not DType.FLOAT64 else x
+    if wanted == extents and not cropping:  # whatever the scales, as in ONNX Runtime and PyTorch
+        return x
+    y = x if method.mode == "nearest" else as_real(x)
     for i in sorted(range(len(chosen)), key=lambda i: (factors[i], -i)):
-        y = method.apply(y, chosen[i], wanted[i], factors[i], bounds[i :: len(chosen)])
-    if blended and x.dtype.is_integer:
-        y = t.clip(ops.rint(y), *x.dtype.limits)
-    return t.cast(y, x.dtype)
+        if (wanted[i], factors[i], region := bounds[i :: len(chosen)]) != (extents[i], 1, [0, 1]):
+            y = method.apply(y, chosen[i], wanted[i], _real(float(factors[i])), region)
+    return saturated(ops.rint(y) if y.dtype.is_float and x.dtype.is_integer else y, x.dtype)
 
 
 @operator("Upsample")

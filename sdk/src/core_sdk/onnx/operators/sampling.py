@@ -10,6 +10,7 @@ import core_compiler as cc
 from core_compiler import DType, Value, ops
 
 from .. import tensors as t
+from ..ranges import as_real, saturated
 from ..scope import Call
 from ..table import operator
 from .resizing import cubic
@@ -56,7 +57,8 @@ def _summed(terms: Value, count: int) -> Value:
 
 @operator("GridSample")
 def grid_sample(n: Call, x: Value, grid: Value, *, align_corners: int, mode: str, padding_mode: str) -> Value:
-    real = DType.FLOAT64 if x.dtype is DType.FLOAT64 else DType.FLOAT32
+    images = x if mode == "nearest" and x.dtype is not DType.BOOL else as_real(x)
+    real = images.dtype if images.dtype is DType.FLOAT64 else t.widen(grid).dtype
     rank, margin = x.rank - 2, 0 if align_corners else 0.5
     t.expect(grid.shape[0] == x.shape[0] and grid.shape[-1] == rank, "the grid does not fit the input")
 
@@ -71,10 +73,10 @@ def grid_sample(n: Call, x: Value, grid: Value, *, align_corners: int, mode: str
     for axis, extent in enumerate(x.shape[2:]):
         share = t.cast(t.at(grid, -1, rank - 1 - axis), real) + 1
         position = share / 2 * (extent - 1) if align_corners else (share * extent - 1) / 2
-        places, weights = _taps(position if "cubic" in mode else folded(position, extent), mode)
-        taps.append(Taps(folded(places, extent), weights))
-    terms = _sample(channels_last(t.cast(x, real)), t.iota(grid.shape[:-1], 0), taps)
-    return t.cast(channels_first(_summed(terms, rank)), x.dtype)
+        places, weights = _taps(folded(position, extent) if "linear" in mode else position, mode)
+        taps.append(Taps(folded(places, extent), t.cast(weights, images.dtype)))
+    terms = _sample(channels_last(images), t.iota(grid.shape[:-1], 0), taps)
+    return saturated(channels_first(_summed(terms, rank)), x.dtype)
 
 
 @operator("RoiAlign", wide=True)

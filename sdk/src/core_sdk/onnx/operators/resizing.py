@@ -152,8 +152,9 @@ def resize(
         return x
     y = x if method.mode == "nearest" else as_real(x)
     for i in sorted(range(len(chosen)), key=lambda i: (factors[i], -i)):
-        if (wanted[i], factors[i], region := bounds[i :: len(chosen)]) != (extents[i], 1, [0, 1]):
-            y = method.apply(y, chosen[i], wanted[i], _real(float(factors[i])), region)
+        factor, region = float(factors[i]), bounds[i :: len(chosen)]
+        if (wanted[i], factor, region) != (extents[i], 1, [0, 1]):
+            y = method.apply(y, chosen[i], wanted[i], _real(factor), region)
     return saturated(ops.rint(y) if y.dtype.is_float and x.dtype.is_integer else y, x.dtype)
 
 

@@ -1,7 +1,36 @@
 """What schedules and the verifier know about the hardware behind a target."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
+
+
+@dataclass(frozen=True)
+class Dma:
+    """What one copy between main memory and a scratchpad can do."""
+
+    axes: int = 2
+    """A run of neighbouring elements, repeated along the others."""
+    granule: int = 1
+    """Bytes, which divide every address, stride and run in main memory."""
+    max_stride: int = 1 << 40
+    """Bytes."""
+    pads: bool = True
+    """Whether it fills a scratchpad with any value and copies into the midst. If not, the host pads."""
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """An instruction that adds the product of tiles [rows, depth] and [columns, depth] to its sums."""
+
+    rows: int
+    columns: int
+    depth: int
+    scratchpads: tuple[str, str, str]
+    """Those of the sums, the left operand and the right. They need not differ."""
+    left: tuple[str, ...] = ("int8",)
+    right: tuple[str, ...] = ("int8",)
+    """The types that each operand may have. The sums have their `DType.accumulator`."""
 
 
 @dataclass(frozen=True)
@@ -35,3 +64,8 @@ class Machine:
     local_bytes: int = 256 << 10
     max_buffer_bytes: int = 1 << 40
     max_total_bytes: int = 1 << 40
+
+    scratchpads: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """The bytes of each further memory that a task has to itself, by the name of its scope."""
+    dma: Dma | None = None
+    matrix_unit: MatrixUnit | None = None

@@ -4,15 +4,19 @@ These checks are static and cheap enough for every compile. What depends on valu
 and guarded accesses, is the interpreter's and the conformance suite's to find.
 """
 
+from collections.abc import Sequence
 from typing import NoReturn
 
 from ..dtypes import ceil_div
-from ..errors import ScheduleError
+from ..errors import ScheduleError, suggest
 from ..machine import Machine
 from .affine import lane_stride, multiple_of, terms_of
+from .instructions import COPY, FILL, MULTIPLY, Issue, View
 from .nodes import Address, Buffer, Call, Const, Expr, Lane, Load, Register, Var, walk
 from .printer import format_statement
 from .statements import Allocate, Barrier, For, If, Kernel, Let, Stmt, Store
+
+_PASSED = ("input", "constant", "global")
 
 
 def bind(kernel: Kernel, machine: Machine) -> Kernel:
@@ -35,12 +39,23 @@ def verify(kernel: Kernel, machine: Machine) -> None:
         ("threads in a block", kernel.threads, machine.max_threads),
         ("bytes of shared memory", kernel.allocated_bytes("shared"), machine.shared_bytes),
         ("bytes of local memory", kernel.allocated_bytes("local"), machine.local_bytes),
+        *((f"bytes of {name}", peak_bytes(kernel.body, name), n) for name, n in machine.scratchpads.items()),
     ):
         if used > limit:
             raise ScheduleError(f"the kernel needs {used} {what}, and the machine allows {limit}")
     if lacking := {x.dtype for x in kernel.exprs} & machine.missing_dtypes:
         raise ScheduleError(f"the machine has no {' or '.join(sorted(lacking))}")
     _Verifier(kernel, machine).block(kernel.body, certain=True, uniform=kernel.thread is not None)
+
+
+def peak_bytes(block: Sequence[Stmt], scope: str) -> int:
+    """The most of a scratchpad that is allocated at once, with each buffer rounded up to 128 bytes."""
+    held = peak = 0
+    for stmt in block:
+        if isinstance(stmt, Allocate) and stmt.buffer.scope == scope:
+            held += ceil_div(stmt.buffer.nbytes, 128) * 128
+        peak = max(peak, held + max((peak_bytes(inner, scope) for inner in stmt.blocks), default=0))
+    return peak
 
 
 class _Verifier:
@@ -69,6 +84,12 @@ class _Verifier:
                     if varies and not isinstance(var, Register):
                         self.varying.add(var)
                 case Allocate(buffer):
+                    scopes = ("local", "shared", *self.machine.scratchpads)
+                    if buffer.scope not in scopes:
+                        problem = f"the machine has no memory {buffer.scope!r} to allocate"
+                        _fail(stmt, f"{problem}. {suggest(buffer.scope, scopes)}")
+                    if min(buffer.shape, default=0) < 0:
+                        _fail(stmt, "a size is negative")
                     if buffer.scope == "shared" and self.kernel.thread is None:
                         _fail(stmt, "shared memory exists only inside k.grid()")
                     declared.append(buffer)
@@ -77,6 +98,11 @@ class _Verifier:
                     if buffer.readonly:
                         _fail(stmt, f"{buffer.name} is read-only")
                     self.access(stmt, buffer, index, certain and mask is None)
+                case Issue(_, views):
+                    for view in views:
+                        self.access(stmt, view.buffer, view.start.index, certain, view.reach)
+                    if unfit := _unfit(stmt, self.machine):
+                        _fail(stmt, unfit)
                 case Barrier() if not uniform:
                     _fail(stmt, "a barrier must be reached by all the threads of a k.grid() block")
                 case If(condition, then, otherwise):
@@ -102,14 +128,68 @@ class _Verifier:
         elif isinstance(x, Call) and (lacking := x.intrinsic.features - self.machine.features):
             _fail(stmt, f"{x.intrinsic.name} needs the features {', '.join(sorted(lacking))}")
 
-    def access(self, stmt: Stmt, buffer: Buffer, index: Expr, certain: bool) -> None:
+    def access(self, stmt: Stmt, buffer: Buffer, index: Expr, certain: bool, reach: int = 0) -> None:
         if buffer not in self.visible:
             _fail(stmt, f"{buffer.name} is used outside the block that allocates it")
-        if certain and (index.lo < 0 or index.hi >= buffer.size):
+        if certain and (index.lo < 0 or index.hi + reach >= buffer.size):
             atoms = terms_of(index)[0]
             if all(atom in self.exhaustive or isinstance(atom, Lane) for atom in atoms):
-                reach = f"elements {index.lo} to {index.hi}"
-                _fail(stmt, f"it reaches {reach} of {buffer.name}, which has {buffer.size}")
+                span = f"elements {index.lo} to {index.hi + reach}"
+                _fail(stmt, f"it reaches {span} of {buffer.name}, which has {buffer.size}")
+
+
+def _unfit(stmt: Issue, machine: Machine) -> str | None:
+    """Why the machine cannot run an instruction as it is issued."""
+    to = stmt.views[0].buffer
+    if not machine.scratchpads:
+        return "only a machine with scratchpads has such instructions"
+    if to.readonly:
+        return f"{to.name} is read-only"
+    if stmt.instruction is FILL and to.scope not in machine.scratchpads:
+        return "only a scratchpad can be filled"
+    if stmt.instruction is COPY:
+        return _unfit_copy(machine, *stmt.views)
+    return _unfit_product(machine, *stmt.views) if stmt.instruction is MULTIPLY else None
+
+
+def _unfit_copy(machine: Machine, to: View, source: View) -> str | None:
+    if not (dma := machine.dma):
+        return "the machine has no DMA"
+    if (to.shape, to.buffer.dtype) != (source.shape, source.buffer.dtype):
+        return "the two sides of a copy must have one shape and type"
+    if not 0 < len(to.shape) <= dma.axes or {to.strides[-1], source.strides[-1]} != {1}:
+        return f"DMA copies runs of neighbouring elements, along at most {dma.axes} axes in all"
+    for view in (x for x in (to, source) if x.buffer.scope in _PASSED):
+        size = view.buffer.dtype.size
+        steps = (multiple_of(view.start.index), *view.strides[:-1], view.shape[-1])
+        if any(step * size % dma.granule for step in steps):
+            return f"DMA needs the start, strides and runs of {view.buffer.name} in {dma.granule} bytes"
+        if max(view.strides) * size > dma.max_stride:
+            return f"DMA takes strides of at most {dma.max_stride} bytes"
+    return None
+
+
+def _unfit_product(machine: Machine, sums: View, left: View, right: View) -> str | None:
+    if not (unit := machine.matrix_unit):
+        return "the machine has no matrix unit"
+    tiles = (unit.rows, unit.columns), (unit.rows, unit.depth), (unit.columns, unit.depth)
+    types = (left.buffer.dtype.accumulator,), unit.left, unit.right
+    for view, tile, scope, dtypes in zip((sums, left, right), tiles, unit.scratchpads, types, strict=True):
+        buffer = view.buffer
+        if (view.shape[-2:], view.strides[-1:], buffer.scope) != (
+            tile,
+            (1,),
+            scope,
+        ) or buffer.dtype not in dtypes:
+            return (
+                f"the matrix unit needs {buffer.name} as {' or '.join(dtypes)}{list(tile)} tiles in {scope}"
+            )
+    if not len(sums.shape) == len(left.shape) == len(right.shape):
+        return "the operands must repeat along the same axes"
+    for count, *others in zip(sums.shape[:-2], left.shape, right.shape, strict=False):
+        if not {count, *others} <= {1, max(others)}:
+            return "the axes along which the operands repeat do not broadcast"
+    return None
 
 
 def alignment(buffer: Buffer, index: Expr) -> int:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+_MADE_OF_WORDS = {"bool", "int8", "uint8", "int16", "uint16", "int64", "uint64", "float16", "bfloat16"}
+
 
 @dataclass(frozen=True)
 class Dma:
@@ -47,6 +49,10 @@ class Machine:
     cores: int = 1
     features: frozenset[str] = frozenset()
     missing_dtypes: frozenset[str] = frozenset()
+    """The compiler makes these out of 32-bit words, all but the `refused_dtypes`.
+
+    Where uint8 or uint16 is missing, the device must pad each input and output to a whole word.
+    """
 
     vector_bytes: int = 16
     registers: int = 16
@@ -56,6 +62,8 @@ class Machine:
 
     max_threads: int = 1
     """Threads in a block."""
+    max_blocks: int = (1 << 31) - 1
+    """Blocks in a launch. Those of a larger grid each take several turns."""
     default_threads: int = 128
     """The block size for a `parallel` loop on a grid."""
     warp: int = 1
@@ -64,8 +72,23 @@ class Machine:
     local_bytes: int = 256 << 10
     max_buffer_bytes: int = 1 << 40
     max_total_bytes: int = 1 << 40
+    max_arguments: int = 1 << 16
+    """The buffers that one kernel may read and write."""
+    alignment: int = 128
+    """A power of two that divides every offset into the arena."""
+    separate_buffers: bool = False
+    """Whether the device allocates each of `Plan.allocations` apart, rather than one arena.
+
+    Tensors that are live together then share none. So no launch binds an allocation both to read
+    and to write, and `max_buffer_bytes` limits a tensor and not their sum.
+    """
 
     scratchpads: Mapping[str, int] = field(default_factory=dict, hash=False)
     """The bytes of each further memory that a task has to itself, by the name of its scope."""
     dma: Dma | None = None
     matrix_unit: MatrixUnit | None = None
+
+    @property
+    def refused_dtypes(self) -> frozenset[str]:
+        """The missing types that a model cannot use."""
+        return self.missing_dtypes - _MADE_OF_WORDS

@@ -20,7 +20,7 @@ def hook(name, body):
 
 FAULTS = {
     "import": ("import no_such_toolchain", "No module named 'no_such_toolchain'", 1),
-    "api": ("CORE_API = (7, 9)", "needs API 7 to 9, and the core has 1; upgrade core-compiler", 1),
+    "api": ("CORE_API = (7, 9)", "needs API 7 to 9, and the core has 1 to 2; upgrade core-compiler", 1),
     "hook": (hook("strategys", "return []"), "Did you mean 'strategies'?", 1),
     "raises": (hook("passes", "1 / 0"), "its passes hook raised ZeroDivisionError", 1),
     "rival": (hook("targets", "return [cc.TargetKind('llvm')]"), "both define the target 'llvm'", 1),

@@ -11,10 +11,13 @@ if TYPE_CHECKING:
     from ..ir import Intrinsic
     from ..lowering.strategy import Schedule, Strategy
     from .backend import Codegen, Device, Frontend, Pass
-    from .target import KnownTarget, Target, TargetKind
+    from .kinds import KnownTarget, TargetKind
+    from .target import Target
 
-API = 1
-"""The version of these hooks. A plugin declares `CORE_API = (oldest, newest)` that it works with."""
+API = 2
+"""The newest version of the plugin API. It rises with each release that adds to what plugins can use."""
+OLDEST_API = 1
+"""A plugin declares `CORE_API = (oldest, newest)`, and loads if any of those is from this to `API`."""
 
 hookimpl = pluggy.HookimplMarker("core_compiler")
 hookspec = pluggy.HookspecMarker("core_compiler")

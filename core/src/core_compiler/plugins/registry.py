@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import sys
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,13 +15,19 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from ..errors import Error, PluginError, TargetError, suggest
+from ..forking import Lock
+from ..memo import cached_property
 from . import hooks
-from .target import KnownTarget, Target, TargetKind
+from .kinds import KnownTarget, TargetKind
 
 if TYPE_CHECKING:
     from .backend import Codegen, Device
+    from .target import Target
 
 GROUP = "core_compiler.plugins"
+
+_FIRST_WINS = ("codegen", "device", "frontends", "intrinsics")
+"""The hooks in which the order of plugins counts. What the others give is ranked by its own fields."""
 
 
 @dataclass
@@ -49,7 +54,7 @@ class Registry:
         self._manager = pluggy.PluginManager("core_compiler")
         self._manager.add_hookspecs(hooks)
         self._collected: dict[str, list[tuple[Plugin, Any]]] = {}
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self.plugins: dict[str, Plugin] = {}
         for entry in sorted(entry_points(group=GROUP) if discover else (), key=lambda e: (e.name, e.value)):
             self._add(_described(entry), entry.load)
@@ -80,14 +85,16 @@ class Registry:
             self._manager.register(loaded, plugin.name)
             known = [name for name, hook in vars(self._manager.hook).items() if hook.has_spec()]
             for hook in self._manager.get_hookcallers(loaded) or ():
-                if not hook.has_spec():
-                    raise PluginError(f"there is no hook {hook.name!r}. {suggest(hook.name, known)}")
+                for x in hook.get_hookimpls():
+                    if x.plugin is loaded:
+                        _check_hook(hook.name, x, known)
         except (Exception, SystemExit) as error:
             plugin.problem = _cause("loading it", error)
 
     def _implementations(self, hook: str) -> list[tuple[Plugin, pluggy.HookImpl]]:
         found = [(self.plugins[x.plugin_name], x) for x in getattr(self._manager.hook, hook).get_hookimpls()]
-        return sorted((pair for pair in found if not pair[0].problem), key=lambda pair: pair[0].name)
+        working = (pair for pair in found if not pair[0].problem)
+        return sorted(working, key=lambda pair: (pair[1].trylast - pair[1].tryfirst, pair[0].name))
 
     def collect(self, hook: str) -> list[tuple[Plugin, Any]]:
         """Everything that working plugins offer through a hook that lists things."""
@@ -139,7 +146,7 @@ class Registry:
         return self._first("device", target, remote)  # type: ignore[no-any-return]
 
     def _first(self, hook: str, target: Target, remote: str | None = None) -> Any:
-        for key in target.keys:
+        for key in target.stated_keys:
             for plugin, implementation in self._implementations(hook):
                 if remote and "remote" not in implementation.argnames:
                     continue
@@ -155,8 +162,13 @@ class Registry:
         if remote:
             raise TargetError(f"the target {target.kind.name} cannot run on a remote device")
         raise PluginError(
-            f"no plugin has a {hook} for any of the keys {', '.join(target.keys)}.{self._broken()}"
+            f"no plugin has a {hook} for any of the keys {', '.join(target.stated_keys)}.{self._broken()}"
         )
+
+    def files_of(self, *paths: Path) -> list[Path]:
+        """These files and, for any that is a model, those that belong to it. No output may replace one."""
+        readers = ((path, x) for path in paths for _, x in self.collect("frontends") if x.accepts(path))
+        return [*paths, *(file for path, reader in readers for file in reader.companions(path))]
 
     def _broken(self) -> str:
         return "".join(f" Plugin {p.name} is broken: {p.problem}" for p in self.plugins.values() if p.problem)
@@ -194,9 +206,33 @@ def _check_api(api: tuple[int, int] | None) -> None:
         raise PluginError(
             f"it declares no API range; add `CORE_API = ({hooks.API}, {hooks.API})` to its module"
         )
-    if not api[0] <= hooks.API <= api[1]:
-        older = "core-compiler" if api[0] > hooks.API else "the plugin"
-        raise PluginError(f"it needs API {api[0]} to {api[1]}, and the core has {hooks.API}; upgrade {older}")
+    if not isinstance(api, tuple | list) or list(map(type, api)) != [int, int] or api[0] > api[1]:
+        raise PluginError(f"its CORE_API must be two whole numbers, (oldest, newest), not {api!r}")
+    if api[0] > hooks.API or api[1] < hooks.OLDEST_API:
+        raise PluginError(
+            f"it needs API {api[0]} to {api[1]}, and the core has {hooks.OLDEST_API} to {hooks.API}; "
+            f"upgrade {'core-compiler' if api[0] > hooks.API else 'the plugin'}"
+        )
+
+
+def _check_hook(name: str, implementation: pluggy.HookImpl, known: list[str]) -> None:
+    """Refuses those of pluggy's options that would have no effect."""
+    if name not in known:
+        if implementation.optionalhook:
+            return
+        raise PluginError(f"there is no hook {name!r}. {suggest(name, known)}")
+    for option in ("wrapper", "hookwrapper"):
+        if getattr(implementation, option):
+            raise PluginError(
+                f"its {name} hook has {option}=True, but each plugin's hook is called alone, so that its "
+                "faults are its own; make it a plain function, for a more specific key"
+            )
+    for option in ("tryfirst", "trylast"):
+        if getattr(implementation, option) and name not in _FIRST_WINS:
+            raise PluginError(
+                f"its {name} hook has {option}=True, which orders only {', '.join(_FIRST_WINS)}; "
+                "drop it, and rank what the hook gives by key or priority"
+            )
 
 
 def _listed(hook: str, offers: Any) -> list[object]:

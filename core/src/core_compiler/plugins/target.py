@@ -4,70 +4,22 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pydantic
 
 from ..errors import TargetError, suggest
 from ..machine import Machine
+from ..memo import cached_property
+from .kinds import KnownTarget as KnownTarget, Options as Options, TargetKind as TargetKind, Words as Words
+from .registry import Registry
 
 if TYPE_CHECKING:
     from ..ir import Intrinsic
-    from .registry import Registry
 
 TargetLike: TypeAlias = "Target | str | Mapping[str, Any]"
-
-Words = Annotated[
-    tuple[str, ...],
-    pydantic.BeforeValidator(lambda x: [x] if isinstance(x, str) else x),
-    pydantic.AfterValidator(lambda words: tuple(filter(None, ",".join(words).split(",")))),
-]
-"""An option that takes a list, written with commas."""
-
-
-class Options(pydantic.BaseModel):
-    """The options of every kind. A kind subclasses this to add its own; `a_b` is spelt `-a-b`."""
-
-    model_config = pydantic.ConfigDict(
-        frozen=True, extra="forbid", defer_build=True, coerce_numbers_to_str=True, protected_namespaces=()
-    )
-
-    device: str | None = None
-    """The most specific key."""
-    keys: Words | None = None
-    """Replaces the kind's default keys."""
-    model: str | None = None
-    """A label for the board; it changes nothing."""
-
-
-@dataclass(frozen=True)
-class TargetKind:
-    """A family of targets.
-
-    `keys` follow the kind's own name, most specific first; a kind inherits the strategies, passes,
-    intrinsics, code generator and device of each. `devices` are the `-device` values that it
-    knows. `tags` name ready-made targets. `describe` may use the toolchain and the driver: it is
-    first called when something is compiled.
-    """
-
-    name: str
-    keys: tuple[str, ...] = ()
-    options: type[Options] = Options
-    describe: Callable[[Any], Machine] = lambda _: Machine()
-    devices: tuple[str, ...] = ()
-    tags: Mapping[str, str] = field(default_factory=dict)
-    summary: str = ""
-
-
-@dataclass(frozen=True)
-class KnownTarget:
-    """A kind that `distribution` provides, so that asking for it without that can say so."""
-
-    name: str
-    distribution: str
 
 
 @dataclass(frozen=True)
@@ -77,12 +29,12 @@ class Target:
     kind: TargetKind = field(hash=False)
     options: Options
     registry: Registry = field(compare=False)
+    unit: Machine | None = None
+    """Stands for the whole machine, in a target that `on` gave."""
 
     @classmethod
     def parse(cls, spec: TargetLike, registry: Registry | None = None) -> Target:
         """From "kind -key=value -key value -flag", a tag, a dict, or a dict as JSON."""
-        from .registry import Registry
-
         if isinstance(spec, Target):
             return spec if registry in (None, spec.registry) else cls.parse(spec.to_dict(), registry)
         registry = registry or Registry.installed()
@@ -103,12 +55,24 @@ class Target:
     @cached_property
     def keys(self) -> tuple[str, ...]:
         """From the most specific to the least. The kind's name is always among them."""
+        return self._keys(*self.kind.device_keys(self.options))
+
+    @cached_property
+    def stated_keys(self) -> tuple[str, ...]:
+        """Those that are known without the device, and so choose it and the code generator."""
+        return self._keys()
+
+    def _keys(self, *added: str) -> tuple[str, ...]:
         rest = self.kind.keys if self.options.keys is None else self.options.keys
-        return tuple(dict.fromkeys(filter(None, (self.options.device, self.kind.name, *rest))))
+        return tuple(dict.fromkeys(filter(None, (self.options.device, self.kind.name, *added, *rest))))
 
     @cached_property
     def machine(self) -> Machine:
-        return self.kind.describe(self.options)
+        return self.unit or self.kind.describe(self.options)
+
+    def on(self, unit: Machine) -> Target:
+        """This target as one unit of its device sees it, such as a coprocessor with wider vectors."""
+        return replace(self, unit=unit)
 
     @cached_property
     def intrinsics(self) -> Mapping[str, Intrinsic]:

@@ -118,6 +118,20 @@ def test_files_that_are_not_records_are_refused_and_left_alone(tmp_path):
         assert path.read_text() == text
 
 
+def test_records_survive_a_tool_that_writes_every_number_as_a_float(tmp_path):
+    path, lowering = tmp_path / "r.jsonl", cc.lower(product(), "llvm")
+    (chosen,) = lowering.selections
+    fields = dict(workload=chosen.workload.key, schedule=chosen.candidate.name, config=chosen.config)
+    fields |= dict(device=cc.records.device_key(lowering.target), code=cc.records.code_digest(chosen.kernels))
+    text = Record(status="ok", time=1, rank=0, sizes=(3,), **fields).model_dump_json()
+    path.write_text(json.dumps(json.loads(text, parse_int=float), sort_keys=True))
+    module = check_against_definition(product(), "llvm", records=path)
+    assert "the record for matmul.cpu applies" in module.explain()
+    path.write_text(path.read_text().replace('"version": 1.0', '"version": 2.0'))
+    with pytest.raises(cc.FileError, match="upgrade"):
+        read_records(path)
+
+
 def test_records_survive_a_windows_editor(tmp_path):
     record = Record(status="ok", workload="w", device="d", schedule="s", config={"n": 1}, code="c", time=1)
     append_records(tmp_path / "r", [record, record])

@@ -7,7 +7,8 @@ import json
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -60,7 +61,7 @@ def device_key(target: Target) -> str:
     """Equal for targets on which a kernel is the same code on the same hardware."""
     machine = target.machine
     features = hashlib.sha256(" ".join(sorted(machine.features)).encode()).hexdigest()[:8]
-    return f"{'/'.join(target.keys)}: {machine.name}, {machine.cores} cores, features {features}"
+    return f"{'/'.join(target.stated_keys)}: {machine.name}, {machine.cores} cores, features {features}"
 
 
 def code_digest(kernels: Iterable[Kernel]) -> str:
@@ -87,7 +88,7 @@ def read_records(path: Path) -> list[Record]:
         try:
             if (
                 isinstance(fields, dict)
-                and isinstance(fields.get("version"), int)
+                and isinstance(fields.get("version"), int | float)
                 and fields["version"] > VERSION
             ):
                 raise FileError(f"{path}:{number} has format {fields['version']}; upgrade core-compiler")
@@ -115,18 +116,29 @@ def append_records(path: Path, records: Iterable[Record]) -> None:
         raise FileError(f"cannot write the records {path}: {error.strerror}") from None
 
 
-def is_current(record: Record, workload: Workload) -> bool:
-    """Whether the record's schedule still makes the code that was measured."""
+def choice_key(choice: Choice) -> str:
+    """Equal for choices that differ only as JSON tools may make them: 3.0 for 3, a list for a tuple."""
+    return json.dumps(json.loads(json.dumps(choice, default=_plain), parse_int=float), sort_keys=True)
+
+
+def _plain(value: object) -> object:
+    return (
+        dict(value) if isinstance(value, Mapping) else pydantic_core.to_jsonable_python(value, fallback=repr)
+    )
+
+
+def current_choice(record: Record, workload: Workload) -> Choice | None:
+    """The record's choice as its schedule spells it, if that still makes the code that was measured."""
+    wanted = choice_key(record.choice)
     for candidate in candidates(workload):
         if candidate.name == record.schedule and not candidate.refusal(workload):
-            if record.config in candidate.schedule.space(workload):
-                try:
-                    return (
-                        code_digest(build_kernels(workload, candidate.schedule, record.config)) == record.code
-                    )
-                except ScheduleError:
-                    return False
-    return False
+            for config in candidate.schedule.space(workload):
+                if choice_key(choice := Choice(candidate.name, config)) == wanted:
+                    with suppress(ScheduleError):
+                        if code_digest(build_kernels(workload, candidate.schedule, config)) == record.code:
+                            return choice
+                    return None
+    return None
 
 
 class RecordChooser:
@@ -149,11 +161,11 @@ class RecordChooser:
         if not timed:
             return None
         best = next((x for x in reversed(timed) if x.final), None) or min(timed, key=lambda x: x.time or 0)
-        if not is_current(best, workload):
+        if not (choice := current_choice(best, workload)):
             problem = f"{best.schedule} has changed since it was tuned, so its record was not applied"
             warnings.warn(f"{problem}; tune again", stacklevel=1)
             return problem
-        return best.choice
+        return choice
 
 
 def chooser(path: Path, target: Target) -> RecordChooser:

@@ -137,13 +137,14 @@ class _Tuner:
     def _resume(self, task: Task, workload: cc.Workload) -> None:
         """Takes up earlier trials, of those schedules that still make the same code."""
         ours = [x for x in self.history if (x.workload, x.device) == (workload.key, self.device)]
-        positions = {repr(choice): n for n, choice in enumerate(task.choices)} if ours else {}
+        key = cc.records.choice_key
+        positions = {key(choice): n for n, choice in enumerate(task.choices)} if ours else {}
         current: dict[str, bool] = {}
         for record in reversed(ours):
             if record.code and record.schedule not in current:
-                current[record.schedule] = cc.records.is_current(record, workload)
+                current[record.schedule] = bool(cc.records.current_choice(record, workload))
         for record in ours:
-            position = positions.get(repr(record.choice))
+            position = positions.get(key(record.choice))
             if position is not None and record.status != "error" and current.get(record.schedule, True):
                 task.tried[position] = record
 

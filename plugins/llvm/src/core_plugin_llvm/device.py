@@ -40,7 +40,9 @@ class _Process:
 
     def __init__(self) -> None:
         toolchain = Toolchain.host()
-        self._jit = llvm.create_lljit_compiler()
+        # JITLink puts an object's sections in one block, and reaches what is far away through stubs.
+        # The default linker maps each on its own, and aborts if two land out of each other's reach.
+        self._jit = llvm.create_lljit_compiler(use_jit_link=True)
         self._names = itertools.count()
         code = toolchain.compile(runtime_source(toolchain) + _CLOCK.format(clock=time.CLOCK_MONOTONIC))
         self._runtime = self.link(code, ["core_run", "core_pool_open", "core_clock"])

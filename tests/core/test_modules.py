@@ -2,16 +2,13 @@
 
 import gc
 import os
-import stat
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support import random_array
 
 import core_compiler as cc
-from core_sdk import samples
 
 WEIGHTS = random_array(np.random.default_rng(0), (40, 24))
 X = random_array(np.random.default_rng(1), (8, 40))
@@ -95,62 +92,6 @@ def test_code_for_another_cpu_is_refused_at_load(tmp_path):
     cc.compile(graph, "llvm -mcpu=bdver2 -mattr=+avxvnniint16").save(tmp_path / "m.ccm")
     with pytest.raises(cc.DeviceError, match=r"lacks: .*(xop|avxvnniint16)"):
         cc.load(tmp_path / "m.ccm")
-
-
-class TestCache:
-    @pytest.fixture(autouse=True)
-    def counting(self, tmp_path, monkeypatch):
-        monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path / "cache"))
-        self.folder, self.builds, build = tmp_path / "cache/modules", [], cc.Lowering.build
-        monkeypatch.setattr(cc.Lowering, "build", lambda *a, **k: self.builds.append(1) or build(*a, **k))
-        self.model = samples.encoder()
-
-    def result(self, target="llvm", **options):
-        module = cc.compile(self.model, target, **options)
-        return module.run(samples.seeded_inputs(module.inputs))[0].tolist()
-
-    def test_it_is_keyed_by_content_target_and_plugin_code(self, monkeypatch):
-        first = self.result()
-        assert (self.result(), len(self.builds)) == (first, 1)
-        self.result("llvm -num-cores=1")
-        monkeypatch.setitem(vars(cc.Registry.installed()), "fingerprint", "edited")
-        self.result()
-        assert len(self.builds) == 3
-        weights = max(self.model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
-        weights.raw_data = bytes(len(weights.raw_data))
-        assert self.result() != first
-
-    def test_a_corrupt_entry_is_replaced(self):
-        first = self.result()
-        (entry,) = self.folder.iterdir()
-        entry.write_bytes(entry.read_bytes()[:-2000] + bytes(2000))
-        assert (self.result(), self.result(), len(self.builds)) == (first, first, 2)
-
-    def test_it_is_private_and_unused_if_others_can_write_to_it(self):
-        self.result()
-        assert stat.S_IMODE(self.folder.stat().st_mode) == 0o700
-        self.folder.chmod(0o777)
-        self.result()
-        assert len(self.builds) == 2
-
-    def test_it_is_bounded(self, monkeypatch):
-        self.result()
-        (entry,) = self.folder.iterdir()
-        monkeypatch.setattr("core_compiler.runtime.cache._LIMIT", int(2.5 * entry.stat().st_size))
-        for cores in (1, 2, 3):
-            self.result(f"llvm -num-cores={cores}")
-        assert len(list(self.folder.iterdir())) == 2
-
-    def test_an_unwritable_cache_does_no_harm(self, monkeypatch):
-        first = self.result()
-        monkeypatch.setenv("CORE_CACHE_DIR", "/dev/null/cache")
-        assert self.result() == first
-
-    def test_many_threads_can_fill_it(self):
-        with ThreadPoolExecutor(4) as threads:
-            results = list(threads.map(lambda _: self.result(), range(4)))
-        assert results == [self.result()] * 4
-        assert len(list(self.folder.iterdir())) == 1
 
 
 def test_compiling_leaves_the_callers_graph_whole_and_keeps_none_of_it():

@@ -1,33 +1,49 @@
-"""The saved form of a module: an uncompressed zip file, whose CRCs cover every byte that is read.
+"""The saved form of a module: an uncompressed zip file, with a checksum on every byte that is read.
 
 `manifest.json` holds the format's version, the target, each program's plan and report, and for a
 dynamic module the flow between the programs. `code/P/NAME` are the files of program P's artifact,
 and `constants/N` the packed weights, which programs share. Nothing is pickled.
+
+From version 2 each weight starts at a multiple of 128 bytes, so that it can be used where it lies,
+and the manifest has its XXH3, which is many times faster to check than the archive's CRC.
 """
 
 from __future__ import annotations
 
 import json
 import os
-import secrets
+import struct
 import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import pydantic
+from xxhash import xxh3_64_hexdigest
 
+from ..dtypes import ALIGNMENT, Array
 from ..errors import FileError
 from ..graph.tracing import Parameter, Route, Segment
 from ..lowering.planning import allocate_constants
+from .files import replacing as replacing, spare
+from .mapping import mapped
 from .program import Artifact, Plan, Program, Report
 
 FORMAT = "core-compiler module"
-VERSION = 1
-_BLOCK = 1 << 18
+VERSION = 2
+SUFFIX = ".ccm"
+
+_WORTH_MAPPING = 1 << 20
+"""Bytes of weights. A mapped file stays open, so small ones are copied."""
+_HEADER = struct.Struct("<26xHH")
+"""What precedes a member's name, extra fields and data. It ends with the lengths of the first two."""
+_PADDING = struct.Struct("<HH")
+"""The start of an extra field: its kind, for which Android's zipalign uses 0xD935, and its length."""
+_ZIP64_BYTES = 20
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,15 @@ class Flow:
     inputs: tuple[Parameter, ...]
     outputs: tuple[Parameter, ...]
     segments: tuple[tuple[Route, Segment, int | None], ...] = ()
+
+
+class Store(Protocol):
+    """Keeps weights outside the files that use them."""
+
+    def put(self, weight: Array) -> str | None:
+        """Its name there, or None to leave it in the file."""
+
+    def open(self, name: str) -> IO[bytes]: ...
 
 
 @dataclass(frozen=True)
@@ -49,12 +74,21 @@ class _Entry:
 
 
 @dataclass(frozen=True)
+class _Constant:
+    xxh3: str
+    stored: str | None = None
+
+
+@dataclass(frozen=True)
 class _Manifest:
+    """A field that is added here, or to anything that this holds, needs a default for older files."""
+
     format: str
     version: int
     target: dict[str, Any]
     programs: tuple[_Entry, ...]
     flow: Flow | None
+    constants: tuple[_Constant, ...] = ()
 
 
 @cache
@@ -62,33 +96,14 @@ def _schema() -> pydantic.TypeAdapter[_Manifest]:
     return pydantic.TypeAdapter(_Manifest)
 
 
-@contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
-    final = path.resolve()
-    partial = final.with_name(f".{final.name[:100]}.{secrets.token_hex(6)}.partial")
-    try:
-        if final.exists() and not final.is_file():
-            raise FileError(f"cannot write {path}: it is not a regular file")
-        try:
-            with partial.open("xb") as file:
-                yield file
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            partial.replace(final)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from None
+def write_program(
+    program: Program, path: Path, *, sources: Iterable[Path] = (), store: Store | None = None
+) -> None:
+    write_module(path, program.target, [program], sources=sources, store=store)
 
 
-def write_program(program: Program, path: Path, *, durable: bool = True) -> None:
-    write_module(path, program.target, [program], durable=durable)
-
-
-def read_program(path: Path) -> Program:
-    _, programs, flow = read_module(path)
+def read_program(path: Path, store: Store | None = None) -> Program:
+    _, programs, flow = read_module(path, store)
     if flow:
         raise FileError(f"{path} holds a dynamic module, where a single program is needed")
     return programs[0]
@@ -100,33 +115,61 @@ def write_module(
     programs: Sequence[Program],
     flow: Flow | None = None,
     *,
-    durable: bool = True,
+    sources: Iterable[Path] = (),
+    store: Store | None = None,
 ) -> None:
-    constants = {id(constant): constant for x in programs for constant in x.constants}
-    numbers = {key: number for number, key in enumerate(constants)}
-    members: dict[str, Any] = {}
-    entries = []
+    """Replaces nothing but a saved module, and none of the `sources` whatever it is called."""
+    spare(sources, path)
+    if not _is_replaceable(Path(os.path.realpath(path))):
+        raise FileError(f"saving would destroy {path}, which is not a saved module; name it NAME{SUFFIX}")
+    weights = list({id(constant): constant for x in programs for constant in x.constants}.values())
+    numbers = {id(weight): number for number, weight in enumerate(weights)}
+    constants = tuple(_Constant(xxh3_64_hexdigest(x.data), store.put(x) if store else None) for x in weights)
+    entries, code = [], {}
     for number, x in enumerate(programs):
         used = tuple(numbers[id(constant)] for constant in x.constants)
         entries.append(_Entry(x.plan, tuple(x.artifact.files), x.artifact.info, used, x.report))
-        members |= {f"code/{number}/{name}": code for name, code in x.artifact.files.items()}
-    members |= {f"constants/{numbers[key]}": constant.data for key, constant in constants.items()}
-    manifest = _schema().dump_json(_Manifest(FORMAT, VERSION, target, tuple(entries), flow))
-    with replacing(path, durable=durable) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, content in {"manifest.json": manifest, **members}.items():
+        code |= {f"code/{number}/{name}": content for name, content in x.artifact.files.items()}
+    manifest = _schema().dump_json(_Manifest(FORMAT, VERSION, target, tuple(entries), flow, constants))
+    with replacing(path, durable=not store) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, content in {"manifest.json": manifest, **code}.items():
             archive.writestr(zipfile.ZipInfo(name), content)
+        for number, weight in enumerate(weights):
+            if not constants[number].stored:
+                _write_aligned(archive, file.tell(), f"constants/{number}", weight)
 
 
-def read_module(path: Path) -> tuple[dict[str, Any], list[Program], Flow | None]:
+def _is_replaceable(path: Path) -> bool:
+    """A damaged module cannot be told by its content, so the suffix counts too."""
+    with suppress(OSError):
+        if path.suffix.lower() == SUFFIX or not path.is_file() or not path.stat().st_size:
+            return True
+        with path.open("rb") as file:
+            return f'manifest.json{{"format":"{FORMAT}"'.encode() in file.read(128)
+    return False
+
+
+def _write_aligned(archive: zipfile.ZipFile, position: int, name: str, weight: Array) -> None:
+    member = zipfile.ZipInfo(name)
+    gap = -(position + _HEADER.size + len(name) + _PADDING.size + _ZIP64_BYTES) % ALIGNMENT
+    member.extra = _PADDING.pack(0xD935, gap) + bytes(gap)
+    with archive.open(member, "w", force_zip64=True) as stream:
+        stream.write(weight.data)
+    member.extra = b""  # the archive's directory needs no copy of it
+
+
+def read_module(path: Path, store: Store | None = None) -> tuple[dict[str, Any], list[Program], Flow | None]:
     """The target, the programs, and the flow if the module is dynamic."""
     try:
         with path.open("rb") as file:
-            return _read(file, path)
+            return _read(file, path, store)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _read(file: IO[bytes], path: Path) -> tuple[dict[str, Any], list[Program], Flow | None]:
+def _read(
+    file: IO[bytes], path: Path, store: Store | None
+) -> tuple[dict[str, Any], list[Program], Flow | None]:
     try:
         archive = zipfile.ZipFile(file)
         text = archive.read("manifest.json")
@@ -140,17 +183,7 @@ def _read(file: IO[bytes], path: Path) -> tuple[dict[str, Any], list[Program], F
         manifest = _schema().validate_json(text)
         if not manifest.flow and len(manifest.programs) != 1:
             raise ValueError("it has no program")
-        sizes = {}
-        for x in manifest.programs:
-            for number, size in zip(x.constants, x.plan.constants, strict=True):
-                sizes[number] = archive.getinfo(f"constants/{number}").file_size
-                if sizes[number] != size:
-                    raise ValueError("its weights have the wrong size")
-        constants = dict(zip(sizes, allocate_constants(list(sizes.values())), strict=True))
-        for number, constant in constants.items():
-            with archive.open(f"constants/{number}") as member:
-                for start in range(0, constant.size, _BLOCK):
-                    constant.data[start : start + _BLOCK] = member.read(_BLOCK)
+        constants = _read_constants(file, archive, manifest, store)
         programs = [
             Program(
                 manifest.target,
@@ -166,3 +199,46 @@ def _read(file: IO[bytes], path: Path) -> tuple[dict[str, Any], list[Program], F
     except Exception as error:  # zipfile has no one error for a damaged archive
         raise FileError(f"{path} is damaged, or is not a saved module ({error}); compile it again") from None
     return manifest.target, programs, manifest.flow
+
+
+def _read_constants(
+    file: IO[bytes], archive: zipfile.ZipFile, manifest: _Manifest, store: Store | None
+) -> dict[int, Array]:
+    """Each weight by its number, checked: in the mapped file if that can be, and otherwise copied."""
+    uses = {use for x in manifest.programs for use in zip(x.constants, x.plan.constants, strict=True)}
+    sizes = dict(sorted(uses))
+    stored = {n: x.stored for n, x in enumerate(manifest.constants) if x.stored and store}
+    members = {n: archive.getinfo(f"constants/{n}") for n in sizes if n not in stored}
+    if len(sizes) != len(uses) or any(x.file_size != sizes[n] for n, x in members.items()):
+        raise ValueError("its weights have the wrong size")
+    starts = {n: _start(file, member) for n, member in members.items()}
+    in_place = not store and sum(sizes.values()) >= _WORTH_MAPPING
+    if in_place and all(x % ALIGNMENT == 0 for x in starts.values()) and (whole := mapped(file)) is not None:
+        constants = {n: whole[start : start + sizes[n]] for n, start in starts.items()}
+    else:
+        constants = dict(zip(sizes, allocate_constants(list(sizes.values())), strict=True))
+        for n, constant in constants.items():
+            if store and n in stored:
+                with store.open(stored[n]) as outside:
+                    _fill(constant, outside, 0)
+            else:
+                _fill(constant, file, starts[n])
+    for n, constant in constants.items():
+        if manifest.version == 1:
+            whole_and_right = zlib.crc32(constant.data) == members[n].CRC
+        else:
+            whole_and_right = xxh3_64_hexdigest(constant.data) == manifest.constants[n].xxh3
+        if not whole_and_right:
+            raise ValueError(f"constants/{n} fails its checksum")
+    return constants
+
+
+def _start(file: IO[bytes], member: zipfile.ZipInfo) -> int:
+    file.seek(member.header_offset)
+    return member.header_offset + _HEADER.size + int(sum(_HEADER.unpack(file.read(_HEADER.size))))
+
+
+def _fill(constant: Array, file: Any, start: int) -> None:
+    file.seek(start)
+    if file.readinto(constant.data) != constant.size:
+        raise ValueError("its weights are cut short")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ..lowering.strategy import Schedule, Strategy
     from .backend import Codegen, Device, Frontend, Pass
     from .kinds import KnownTarget, TargetKind
+    from .offload import Offload
     from .target import Target
 
 API = 2
@@ -59,6 +60,11 @@ def device(key: str, target: Target, remote: str | None) -> Device | None:
 @hookspec
 def passes() -> Iterable[Pass]:
     """Graph rewrites."""
+
+
+@hookspec
+def offloads() -> Iterable[Offload]:
+    """Which ops an accelerator or a library takes."""
 
 
 @hookspec

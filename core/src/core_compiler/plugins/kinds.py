@@ -29,6 +29,8 @@ class Options(pydantic.BaseModel):
     """Replaces the kind's default keys."""
     model: str | None = None
     """A label for the board; it changes nothing."""
+    decline: Words = ()
+    """The names of passes that are not to run."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class TargetKind:
     tags: Mapping[str, str] = field(default_factory=dict)
     summary: str = ""
     device_keys: Callable[[Any], Iterable[str]] = lambda _: ()
+    declines: tuple[str, ...] = ()
+    """The names of inherited passes that are not to run."""
 
 
 @dataclass(frozen=True)

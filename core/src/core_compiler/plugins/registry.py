@@ -243,6 +243,7 @@ def _listed(hook: str, offers: Any) -> list[object]:
         "intrinsics": ("Intrinsic",),
         "passes": ("Pass",),
         "frontends": ("Frontend",),
+        "offloads": ("Offload",),
     }[hook]
     listed = list(offers or ())
     for offer in listed:

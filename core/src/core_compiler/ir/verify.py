@@ -10,11 +10,12 @@ from typing import NoReturn
 from ..dtypes import ceil_div
 from ..errors import ScheduleError, suggest
 from ..machine import Machine
+from . import Buffer, Kernel
 from .affine import lane_stride, multiple_of, terms_of
 from .instructions import COPY, FILL, MULTIPLY, Issue, View
-from .nodes import Address, Buffer, Call, Const, Expr, Lane, Load, Register, Var, walk
+from .nodes import Address, Call, Const, Expr, Lane, Load, Register, Var, walk
 from .printer import format_statement
-from .statements import Allocate, Barrier, For, If, Kernel, Let, Stmt, Store
+from .statements import Allocate, Barrier, For, If, Let, Stmt, Store
 
 _PASSED = ("input", "constant", "global")
 

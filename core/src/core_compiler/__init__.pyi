@@ -1,4 +1,4 @@
-from . import ir as ir
+from . import ir as ir, sizes as sizes
 from .compiler import compile as compile, load as load, lower as lower, read as read
 from .dtypes import (
     ALIGNMENT as ALIGNMENT,
@@ -33,6 +33,7 @@ from .graph.compute import (
     strides_of as strides_of,
 )
 from .graph.evaluator import Evaluator as Evaluator
+from .graph.graph import Graph as Graph, Rule as Rule
 from .graph.passes import Group as Group, fuse as fuse, scalar as scalar
 from .graph.tracing import (
     Argument as Argument,
@@ -43,10 +44,8 @@ from .graph.tracing import (
     Traceable as Traceable,
 )
 from .graph.values import (
-    Graph as Graph,
     Op as Op,
     Role as Role,
-    Rule as Rule,
     Value as Value,
     constant as constant,
     evaluate as evaluate,
@@ -106,3 +105,12 @@ from .runtime.program import (
     TensorSpec as TensorSpec,
 )
 from .runtime.storage import read_program as read_program, replacing as replacing
+from .sizes import (
+    FreeSizeError as FreeSizeError,
+    Size as Size,
+    bound as bound,
+    bounds as bounds,
+    greatest as greatest,
+    is_free as is_free,
+    least as least,
+)

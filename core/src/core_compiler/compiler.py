@@ -11,8 +11,8 @@ from typing import get_args
 
 from .dtypes import Shape
 from .errors import InputError, ModelError, suggest
+from .graph.graph import Graph
 from .graph.tracing import Route, Trace, Traceable
-from .graph.values import Graph
 from .lowering.pipeline import Chooser, Lowering, optimize
 from .lowering.planning import pack_and_discard
 from .lowering.records import chooser

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from ..dtypes import Array, DType
-from .values import INPUT, Graph, Value, topological
+from .graph import Graph
+from .values import INPUT, Value, topological
 
 Route: TypeAlias = tuple[str, ...]
 """JSON texts: a list of the inputs' shapes, then the answer to each question."""

@@ -1,13 +1,12 @@
-"""The graph: immutable values with static shapes, each the result of one op."""
+"""Values, each the result of one op. What a value computes never changes."""
 
 from __future__ import annotations
 
-import copy
 import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -53,13 +52,15 @@ class Op:
     """An operation, given by `define(*tensors, **attrs)`. Calling it adds a value to a graph.
 
     A one-to-one view also has `forward(index, source_shape, **attrs)`, the place to which it moves
-    an element, which lets it fuse into the store of the kernel before it.
+    an element, which lets it fuse into the store of the kernel before it. An op that `folds` gives a
+    constant for constants.
     """
 
     name: str
     define: Definition
     role: Role = Role.ANCHOR
     forward: Callable[..., Index] | None = None
+    folds: bool = True
 
     def __call__(self, *inputs: ValueLike, **attrs: Any) -> Value:
         typed = [x.dtype for x in inputs if isinstance(x, Value)]
@@ -109,15 +110,16 @@ def _leaf() -> Compute:
     raise AssertionError("inputs and constants have no definition")
 
 
-INPUT = Op("input", _leaf, Role.OPAQUE)
+INPUT = Op("input", _leaf, Role.OPAQUE, folds=False)
 CONSTANT = Op("constant", _leaf, Role.OPAQUE)
+
+PRIMITIVES: dict[str, Op] = {}
+"""The ops of `ops`, by name."""
 
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Value, ValueLike], Value]:
     def apply(self: Value, other: ValueLike) -> Value:
-        from . import ops
-
-        return ops.PRIMITIVES[name](*((other, self) if swapped else (self, other)))
+        return PRIMITIVES[name](*((other, self) if swapped else (self, other)))
 
     return apply
 
@@ -136,7 +138,7 @@ class Value:
         self, op: Op, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: DType
     ) -> None:
         self.op, self.inputs, self.attrs, self.shape, self.dtype = op, inputs, attrs, shape, dtype
-        self.is_constant: bool = op is not INPUT and all(x.is_constant for x in inputs)
+        self.is_constant: bool = op.folds and all(x.is_constant for x in inputs)
         self.origin: tuple[str, ...] = ()
         self._array: Array | None = None
         if len(shape) > _MAX_AXES or math.prod(filter(None, shape)) * dtype.size > _MAX_BYTES:
@@ -184,6 +186,12 @@ class Value:
         value.origin = self.origin
         return value
 
+    def twin(self, inputs: tuple[Value, ...]) -> Value:
+        """A value of its own that is equal to this one, on inputs that are equal to this one's."""
+        value = Value(self.op, inputs, self.attrs, self.shape, self.dtype)
+        value.origin, value._array = self.origin, self._array
+        return value
+
     def label(self, *origin: str) -> Value:
         """Gives an origin to this value and to those before it that have none."""
         for value in topological([self], lambda v: bool(v.origin) or v.op in (INPUT, CONSTANT)):
@@ -195,9 +203,21 @@ class Value:
         return f"{self.op.name}: {self.dtype}{list(self.shape)}"
 
 
-def constant(data: ArrayLike, dtype: DType | str | None = None) -> Value:
-    """A constant value. An array is not copied; Python floats become float32."""
+def _can_change(array: Array) -> bool:
+    base = array.base
+    if array.flags.writeable or base is None:
+        return array.flags.writeable
+    return _can_change(base) if isinstance(base, np.ndarray) else not getattr(base, "readonly", True)
+
+
+def constant(data: ArrayLike, dtype: DType | str | None = None, *, copy: bool = True) -> Value:
+    """A constant value. Python floats become float32.
+
+    An array that could still be written is copied. With `copy=False` the caller vouches that it will not be.
+    """
     array = np.asarray(data, DType(dtype).numpy if dtype else None)
+    if copy and (array is data or array.base is not None) and _can_change(array):
+        array = array.copy()
     if dtype is None and not isinstance(data, np.ndarray | np.generic) and array.dtype == np.float64:
         array = array.astype(np.float32)
     elif type(data) is float and not DType(array.dtype.name).is_float and array != data:
@@ -246,105 +266,3 @@ def evaluate(roots: Sequence[Value], known: Mapping[Value, Array], *, wide: bool
             if not readers[x]:
                 del arrays[x]
     return [arrays[root] for root in roots]
-
-
-Rule: TypeAlias = Callable[[Value, Mapping[Value, int]], Value | None]
-"""Given a value and how many readers each value has: an equal value to use instead, or None."""
-
-
-@dataclass
-class Graph:
-    """A model: named inputs and outputs, and conditions that its inputs must meet."""
-
-    inputs: dict[str, Value] = field(default_factory=dict)
-    outputs: dict[str, Value] = field(default_factory=dict)
-    checks: list[tuple[Value, str]] = field(default_factory=list)
-
-    def input(self, name: str, shape: Iterable[int], dtype: DType | str = DType.FLOAT32) -> Value:
-        sizes = tuple(map(int, shape))
-        if name in self.inputs or min(sizes, default=0) < 0:
-            raise ModelError(f"input {name!r} needs a name of its own and sizes of 0 or more")
-        self.inputs[name] = Value(INPUT, (), {}, sizes, DType(dtype))
-        return self.inputs[name]
-
-    def output(self, name: str, value: Value) -> None:
-        if name in self.outputs:
-            raise ModelError(f"there is already an output named {name!r}")
-        self.outputs[name] = value
-
-    def require(self, condition: Value, message: str) -> None:
-        """Makes a run fail with `message` unless `condition` is true everywhere."""
-        from . import ops
-
-        holds = ops.reduce(condition, kind="min", axes=range(condition.rank))
-        if not holds.is_constant:
-            self.checks.append((holds, message))
-        elif not holds.array().all():
-            raise ModelError(message)
-
-    @property
-    def results(self) -> list[Value]:
-        """The outputs, then the checks."""
-        return [*self.outputs.values(), *(holds for holds, _ in self.checks)]
-
-    def values(self) -> list[Value]:
-        """What the results depend on, inputs first. Constants are leaves."""
-        return topological(self.results, lambda value: value.is_constant)
-
-    def readers(self) -> Counter[Value]:
-        """How many times each value is read, by an op or as a result."""
-        computed = (value for value in self.values() if not value.is_constant)
-        return Counter(x for value in computed for x in value.inputs) + Counter(self.results)
-
-    def rewrite(self, *rules: Rule) -> Graph:
-        """A graph in which the rules have been offered each computed value, inputs first.
-
-        A replacement is offered to the rules again; values newly made beneath it are not.
-        """
-        before = self.readers()
-        readers: Counter[Value] = Counter()
-        new: dict[Value, Value] = {}
-        for old in self.values():
-            value = old
-            if not old.is_constant and old.op is not INPUT:
-                value = old.with_inputs(*(new[x] for x in old.inputs))
-                while found := next(filter(None, (rule(value, readers) for rule in rules)), None):
-                    if (found.shape, found.dtype) != (old.shape, old.dtype):
-                        raise ModelError(f"a rewrite replaced `{old}` by `{found}`")
-                    readers[found] -= found in value.inputs
-                    value = found.label(*value.origin)
-                    if value.is_constant or value.op is INPUT:
-                        break
-            new[old] = value
-            readers[value] += before[old]
-        return self.replaced(new)
-
-    def replaced(self, new: Mapping[Value, Value]) -> Graph:
-        """The graph whose results are those that `new` gives for this one's."""
-        outputs = {name: new[value] for name, value in self.outputs.items()}
-        return Graph(self.inputs, outputs, [(new[holds], message) for holds, message in self.checks])
-
-    def copy(self) -> Graph:
-        """The same graph, of values of its own. Constants' arrays are shared."""
-        new: dict[Value, Value] = {}
-        for old in topological(self.results):
-            new[old] = old if old.op is INPUT else copy.copy(old)
-            new[old].inputs = tuple(new[x] for x in old.inputs)
-        return self.replaced(new)
-
-    def evaluate(self, inputs: Mapping[str, Array], *, wide: bool = False) -> list[Array]:
-        """The outputs according to the compute definitions: slow, and independent of any target."""
-        known = {value: np.asarray(inputs[name]) for name, value in self.inputs.items()}
-        return evaluate(list(self.outputs.values()), known, wide=wide)
-
-    def __str__(self) -> str:
-        names = {value: repr(name) for name, value in self.inputs.items()}
-        lines = [f"{name}: {value.dtype}{list(value.shape)}" for value, name in names.items()]
-        for number, value in enumerate(self.values()):
-            if value.is_constant:
-                names[value] = f"constant{list(value.shape)}"
-            elif value not in names:
-                names[value] = f"%{number}"
-                args = [names[x] for x in value.inputs] + [f"{k}={v!r}" for k, v in value.attrs.items()]
-                lines.append(f"%{number}: {value.dtype}{list(value.shape)} = {value.op}({', '.join(args)})")
-        return "\n".join([*lines, f"return {', '.join(names[v] for v in self.outputs.values())}"])

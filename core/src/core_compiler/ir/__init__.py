@@ -1,26 +1,6 @@
 """The loop IR: what schedules build and code generators consume."""
 
-from .nodes import (  # isort: skip  (first, since it loads the modules that its operators call)
-    Address,
-    Affine,
-    Apply,
-    Buffer,
-    Call,
-    Const,
-    Expr,
-    Index,
-    IndexLike,
-    Intrinsic,
-    Lane,
-    Load,
-    Operand,
-    Register,
-    Shuffle,
-    Tensor,
-    Var,
-    parse_type,
-    walk,
-)
+from . import operators as operators
 from .affine import as_index, counters, lane, lane_stride, multiple_of, ravel, terms_of, unravel
 from .arith import (
     as_expr,
@@ -45,7 +25,27 @@ from .arith import (
     where,
 )
 from .builder import Builder
+from .kernel import Kernel
 from .meaning import MATH_FUNCTIONS, OPERATIONS, perform
+from .nodes import (
+    Address,
+    Affine,
+    Apply,
+    Call,
+    Const,
+    Expr,
+    Index,
+    IndexLike,
+    Intrinsic,
+    Lane,
+    Load,
+    Operand,
+    Register,
+    Shuffle,
+    Var,
+    parse_type,
+    walk,
+)
 from .printer import format_statement
 from .statements import (
     Allocate,
@@ -54,13 +54,13 @@ from .statements import (
     Effect,
     For,
     If,
-    Kernel,
     Let,
     Prefetch,
     Stmt,
     Store,
     statements,
 )
+from .tensors import Buffer, Tensor
 from .verify import alignment, bind, verify
 
 __all__ = [

@@ -62,6 +62,7 @@ def is_const(x: Expr, value: float) -> bool:
 
 
 def cast(x: Expr, dtype: DType) -> Expr:
+    """The same value in another type. Floats become integers by truncation."""
     if x.dtype is dtype:
         return x
     if dtype is DType.BOOL:

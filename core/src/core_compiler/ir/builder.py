@@ -12,9 +12,9 @@ from ..dtypes import DType
 from ..errors import ScheduleError, suggest
 from .affine import as_index, lane, literal, ravel, unravel
 from .arith import as_expr, is_const, splat
+from .kernel import Kernel
 from .nodes import (
     Address,
-    Buffer,
     Call,
     Const,
     Expr,
@@ -27,7 +27,8 @@ from .nodes import (
     intern,
     parse_type,
 )
-from .statements import Allocate, Assign, Barrier, Effect, For, If, Kernel, Let, Prefetch, Stmt, Store
+from .statements import Allocate, Assign, Barrier, Effect, For, If, Let, Prefetch, Stmt, Store
+from .tensors import Buffer
 
 _PACKAGE = str(Path(__file__).parents[1])
 

@@ -8,20 +8,21 @@ of a vector operation is broadcast. Build them with operators and the functions 
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
-from ..dtypes import DType, Shape
+from ..dtypes import DType
 from ..errors import ScheduleError
+
+if TYPE_CHECKING:
+    from .tensors import Buffer
 
 Operand: TypeAlias = "Expr | int | float"
 Index: TypeAlias = "tuple[Expr, ...]"
 IndexLike: TypeAlias = "Expr | int | Sequence[Expr | int]"
-Scope: TypeAlias = Literal["input", "constant", "global", "shared", "local"]
 
 _E = TypeVar("_E", bound="Expr")
 _serials = itertools.count()
@@ -41,13 +42,7 @@ def _name(field: Any) -> Any:
     """Nodes go by their ids: a key that held a buffer would keep all that it refers to for ever."""
     if type(field) is tuple:
         return tuple(map(id, field)) if field and isinstance(field[0], Expr) else field
-    return id(field) if isinstance(field, (Expr, Buffer)) else field
-
-
-def _operator(name: str, *, swapped: bool = False) -> Callable[[Expr, Operand], Expr]:
-    if swapped:
-        return lambda self, other: arith.binary(name, other, self)
-    return lambda self, other: arith.binary(name, self, other)
+    return field if isinstance(field, (int, str)) else id(field)
 
 
 class Expr:
@@ -68,44 +63,22 @@ class Expr:
         self.pure: bool = all(arg.pure for arg in args)
         self.serial = next(_serials)
 
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __and__, __rand__ = _operator("and"), _operator("and", swapped=True)
-    __or__, __ror__ = _operator("or"), _operator("or", swapped=True)
-    __xor__, __rxor__ = _operator("xor"), _operator("xor", swapped=True)
-    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
-    eq, ne = _operator("eq"), _operator("ne")
+    if TYPE_CHECKING:  # They simplify as they build, so `operators` defines them.
 
-    def __floordiv__(self, divisor: int) -> Expr:
-        return affine.floordiv(self, divisor)
+        def _binary(self, other: Operand) -> Expr: ...
+        def _unary(self) -> Expr: ...
+        def cast(self, dtype: DType | str) -> Expr: ...
 
-    def __mod__(self, divisor: int) -> Expr:
-        return affine.mod(self, divisor)
-
-    def __neg__(self) -> Expr:
-        return arith.unary("neg", self) if self.dtype.is_float else 0 - self
-
-    def __invert__(self) -> Expr:
-        return self ^ (-1 if self.dtype.is_signed else self.dtype.limits[1])
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _binary
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __lshift__ = __rshift__ = _binary
+        __floordiv__ = __mod__ = __lt__ = __gt__ = __le__ = __ge__ = eq = ne = _binary
+        __neg__ = __invert__ = _unary
 
     def __bool__(self) -> bool:
         raise ScheduleError(
             f"Python asked whether `{self}` is true, which is known only at run time. "
             "Use `with k.when(condition):` or `where(condition, a, b)`, and & or | to combine."
         )
-
-    def __repr__(self) -> str:
-        from .printer import format_expr
-
-        return format_expr(self)
-
-    def cast(self, dtype: DType | str) -> Expr:
-        """The same value in another type. Floats become integers by truncation."""
-        return arith.cast(self, DType(dtype))
 
 
 class Const(Expr):
@@ -296,74 +269,6 @@ class Call(Expr):
         self.pure = False
 
 
-class Tensor:
-    """Anything that gives an expression for an index: `tensor[i, j]`."""
-
-    shape: Shape
-    dtype: DType
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.size
-
-    def __getitem__(self, index: IndexLike) -> Expr:
-        return self.at(self.checked(index))
-
-    def at(self, index: Index) -> Expr:
-        raise NotImplementedError
-
-    def checked(self, index: IndexLike) -> Index:
-        """`index` as one index expression for each axis."""
-        parts = affine.as_index(index)
-        if len(parts) != len(self.shape):
-            raise ScheduleError(f"{len(parts)} indices were given for shape {self.shape}")
-        return parts
-
-
-class Buffer(Tensor):
-    """Row-major memory.
-
-    "input" and "constant" buffers are read-only. "global" ones outlive a kernel, "shared" ones
-    belong to a block of threads, and "local" ones to a thread or task.
-    """
-
-    def __init__(self, name: str, shape: Iterable[int], dtype: DType | str, scope: Scope) -> None:
-        self.name = name
-        self.shape = tuple(shape)
-        self.dtype = DType(dtype)
-        self.scope = scope
-
-    @property
-    def readonly(self) -> bool:
-        return self.scope in ("input", "constant")
-
-    def at(self, index: Index) -> Expr:
-        return self.flat(affine.ravel(index, self.shape))
-
-    def flat(self, offset: Expr | int) -> Expr:
-        """The element at a position counted from the buffer's start."""
-        return intern(Load, self, affine.as_index(offset)[0], None)
-
-    def address(self, index: IndexLike | None = None) -> Address:
-        """A pointer to an element, by default the first."""
-        parts = self.checked((0,) * self.rank if index is None else index)
-        return self.flat_address(affine.ravel(parts, self.shape))
-
-    def flat_address(self, offset: Expr) -> Address:
-        return intern(Address, self, offset)
-
-    def __repr__(self) -> str:
-        return f"{self.name}: {self.scope} {self.dtype}{list(self.shape)}"
-
-
 def common_lanes(args: Iterable[Expr]) -> int:
     """The lanes of an operation on `args`, among which scalars are broadcast."""
     lanes = 1
@@ -385,7 +290,3 @@ def walk(*roots: Expr) -> Iterator[Expr]:
             seen.add(expr)
             yield expr
             stack.extend(reversed(expr.args))
-
-
-# The operators above simplify as they build, which takes the modules that build on this one.
-from . import affine, arith  # noqa: E402

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from .nodes import Address, Affine, Apply, Call, Const, Expr, Lane, Load, Shuffle, Var, walk
-from .statements import Allocate, Assign, Barrier, Effect, For, If, Kernel, Let, Prefetch, Stmt, Store
+from .statements import Allocate, Assign, Barrier, Effect, For, If, Let, Prefetch, Stmt, Store
 
 _SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
@@ -61,21 +61,13 @@ def _format(x: Expr, shown: Mapping[Expr, str]) -> str:
     return f"{x.op}({listed}, {x.dtype})" if x.op.endswith("cast") else f"{x.op}({listed})"
 
 
-def format_kernel(kernel: Kernel) -> str:
-    loop = f"{kernel.task} in parallel({kernel.tasks})"
-    if kernel.thread is not None:
-        loop = f"{kernel.task}, {kernel.thread} in grid({kernel.tasks}, {kernel.threads})"
-    header = [f"kernel {kernel.name}({', '.join(map(repr, kernel.params))}):", f"  for {loop}:"]
-    return "\n".join([*header, *_lines(kernel.body, "    ")])
-
-
-def _lines(block: list[Stmt], indent: str) -> Iterator[str]:
+def format_block(block: list[Stmt], indent: str) -> Iterator[str]:
     for stmt in block:
         yield indent + format_statement(stmt)
         for number, inner in enumerate(stmt.blocks):
             if number and inner:
                 yield indent + "else:"
-            yield from _lines(inner, indent + "  ")
+            yield from format_block(inner, indent + "  ")
 
 
 def format_statement(stmt: Stmt) -> str:

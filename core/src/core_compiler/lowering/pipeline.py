@@ -6,14 +6,15 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias, TypeVar
 
 from ..errors import KernelRejectedError, ModelError, TargetError
 from ..graph import ops
+from ..graph.graph import Graph
 from ..graph.passes import Group, fuse, lay_out, simplify
-from ..graph.values import INPUT, Graph, Value
+from ..graph.values import INPUT, Value
 from ..ir import Kernel
 from ..plugins.backend import Codegen, Phase, Precision
 from ..plugins.target import Target
@@ -23,6 +24,7 @@ from .planning import Packer, pack_weights, plan
 from .workload import Workload
 
 _T = TypeVar("_T")
+_copy = replace(ops.copy, folds=False)
 Chooser: TypeAlias = Callable[[Workload], Choice | str | None]
 """Gives the implementation that dispatch should try first for a workload, or a note on why none."""
 
@@ -51,8 +53,7 @@ def _own_results(graph: Graph) -> Graph:
 
     def own(value: Value) -> Value:
         if value.op is INPUT or value.is_constant or value in taken:
-            value = ops.copy(value)
-            value.is_constant = False
+            value = _copy(value)
         taken.add(value)
         return value
 

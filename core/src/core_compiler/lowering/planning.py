@@ -12,8 +12,9 @@ from ..dtypes import Array, aligned, aligned_empty
 from ..errors import ModelError
 from ..graph.compute import Compute, Stage, Table
 from ..graph.evaluator import Evaluator
+from ..graph.graph import Graph
 from ..graph.passes import Group
-from ..graph.values import Graph, Value, topological
+from ..graph.values import Value, topological
 from ..ir import Buffer
 from ..runtime.program import Plan, Ref, Step, TensorSpec
 from .dispatcher import Selection

@@ -12,8 +12,8 @@ from ..errors import TargetError
 
 if TYPE_CHECKING:
     from ..dtypes import Array, Shape
+    from ..graph.graph import Graph
     from ..graph.tracing import Traceable
-    from ..graph.values import Graph
     from ..ir import Kernel
     from ..runtime.program import Artifact, Plan, Program, TensorSpec
     from .target import Target

@@ -15,8 +15,8 @@ import numpy as np
 
 from ..dtypes import Shape
 from ..errors import InputError, ModelError, suggest
+from ..graph.graph import Graph
 from ..graph.tracing import Parameter, Result, Route, Segment, Trace, Traceable, part_name
-from ..graph.values import Graph
 from ..plugins.target import Target
 from .module import Module, converted, misnamed
 from .program import Program, TensorSpec

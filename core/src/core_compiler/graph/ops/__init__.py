@@ -1,6 +1,7 @@
 """The primitive ops. Front ends lower to these, so every target runs every model."""
 
-from .base import PRIMITIVES, broadcast_index
+from ..values import PRIMITIVES
+from .base import broadcast_index
 from .contractions import Window, attention, conv, matmul, pool
 from .elementwise import (
     absolute,

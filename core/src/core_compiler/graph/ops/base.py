@@ -1,4 +1,4 @@
-"""The table of primitive ops, and what their definitions share."""
+"""What the definitions of the primitive ops share."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,9 +7,7 @@ import numpy as np
 from ...dtypes import Shape
 from ...errors import ModelError
 from ...ir import Expr, Index, Tensor
-from ..values import Definition, Op, Role
-
-PRIMITIVES: dict[str, Op] = {}
+from ..values import PRIMITIVES, Definition, Op, Role
 
 
 def primitive(role: Role, forward: Callable[..., Index] | None = None) -> Callable[[Definition], Op]:

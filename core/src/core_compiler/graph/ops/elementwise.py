@@ -8,8 +8,8 @@ from ... import ir
 from ...dtypes import DType
 from ...ir import Expr, Tensor
 from ..compute import Compute
-from ..values import Op, Role
-from .base import PRIMITIVES, broadcast_index, broadcast_shape, require
+from ..values import PRIMITIVES, Op, Role
+from .base import broadcast_index, broadcast_shape, require
 
 
 def _elementwise(name: str, function: Callable[..., Expr]) -> Op:

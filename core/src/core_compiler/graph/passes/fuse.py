@@ -13,7 +13,8 @@ from typing import NamedTuple
 from ...ir import Buffer, Tensor
 from .. import ops
 from ..compute import strides_of
-from ..values import INPUT, Graph, Role, Value
+from ..graph import Graph
+from ..values import INPUT, Role, Value
 
 _MAX_OPS = 48
 """Bounds the size of a kernel's expressions."""

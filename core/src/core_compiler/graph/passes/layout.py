@@ -11,7 +11,8 @@ from typing import TypeVar
 
 from ...dtypes import Shape
 from .. import ops
-from ..values import Graph, Role, Value
+from ..graph import Graph
+from ..values import Role, Value
 from .simplify import drop_identity, merge_views
 
 _T = TypeVar("_T")

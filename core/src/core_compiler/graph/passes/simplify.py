@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from .. import ops
-from ..values import Graph, Role, Rule, Value, constant, topological
+from ..graph import Graph, Rule
+from ..values import Role, Value, constant, topological
 
 Readers = Mapping[Value, int]
 

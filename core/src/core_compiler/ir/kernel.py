@@ -1,0 +1,65 @@
+"""A kernel: the statements of one launch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..dtypes import DType, aligned
+from ..memo import cached_property
+from .nodes import Address, Affine, Apply, Expr, Load, Var, walk
+from .printer import format_block
+from .statements import Allocate, Stmt, Store, statements
+from .tensors import Buffer
+
+
+@dataclass(eq=False)
+class Kernel:
+    """One launch: `body` runs once for each `task`, in any order or at once.
+
+    On a grid machine a task is a block, and the body runs for each `thread` of it. `hints` are a
+    schedule's words to its own code generator.
+    """
+
+    task: Var
+    tasks: int
+    body: list[Stmt]
+    thread: Var | None = None
+    threads: int = 1
+    name: str = "kernel"
+    hints: dict[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def exprs(self) -> tuple[Expr, ...]:
+        """Every distinct expression and subexpression."""
+        return tuple(walk(*(expr for stmt in statements(self.body) for expr in stmt.exprs)))
+
+    @cached_property
+    def allocations(self) -> tuple[Buffer, ...]:
+        return tuple(stmt.buffer for stmt in statements(self.body) if isinstance(stmt, Allocate))
+
+    @cached_property
+    def params(self) -> tuple[Buffer, ...]:
+        """The buffers that the caller passes, in order."""
+        used = [x.buffer for x in self.exprs if isinstance(x, Load | Address)]
+        used += [stmt.buffer for stmt in statements(self.body) if isinstance(stmt, Store)]
+        return tuple(b for b in dict.fromkeys(used) if b.scope not in ("local", "shared"))
+
+    @cached_property
+    def fits_int32(self) -> bool:
+        """Whether 32 bits can hold every index."""
+        known = [x for x in self.exprs if x.dtype is DType.INDEX and isinstance(x, Affine | Apply)]
+        # An index of unknown range comes from data or a register, and addresses some buffer.
+        extents = [max(-x.lo, x.hi) for x in known if max(-x.lo, x.hi) < 2**62]
+        extents += [self.tasks * self.threads, *(buffer.size for buffer in self.params)]
+        return bool(max(extents) < 2**31)
+
+    def allocated_bytes(self, scope: str) -> int:
+        """The size of all "local" or all "shared" buffers, each aligned."""
+        return sum(aligned(b.nbytes) for b in self.allocations if b.scope == scope)
+
+    def __str__(self) -> str:
+        loop = f"{self.task} in parallel({self.tasks})"
+        if self.thread is not None:
+            loop = f"{self.task}, {self.thread} in grid({self.tasks}, {self.threads})"
+        header = [f"kernel {self.name}({', '.join(map(repr, self.params))}):", f"  for {loop}:"]
+        return "\n".join([*header, *format_block(self.body, "    ")])

@@ -13,6 +13,7 @@ import core_compiler as cc
 from core_compiler import Value, ops
 
 from .protos import MAX_DEPTH, TOO_DEEP, Body, Node, Port, Reference
+from .ranges import promoted, restored
 from .schemas import defaults_of, function_of, has_function, schema_of
 from .table import OPERATORS, Deferred
 from .tensors import between, cast, expect
@@ -138,7 +139,9 @@ class Call:
                 return results if isinstance(results, tuple) else (results,)
         if not schema or not has_function(schema):
             raise cc.ModelError("it is not supported")
-        return self._expand(function_of(schema, self.opset, node, attrs, inputs), inputs, attrs)
+        wide = promoted(node.kind, inputs)
+        results = self._expand(function_of(schema, self.opset, node, attrs, wide), wide, attrs)
+        return restored(schema, inputs, results)
 
     def _expand(self, body: Body, inputs: list[Any], attrs: Mapping[str, Any]) -> tuple[Any, ...]:
         opsets = {**self.scope.opsets, **body.opsets}

@@ -67,10 +67,18 @@ def _scattered(put: Callable[[Value, Value, str], Value], x: Value, updates: Val
     if how != "mean":
         kind = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min"}[how]
         return put(x, updates, kind)
-    wide = DType.INT64 if x.dtype.is_integer else x.dtype.accumulator
-    total = put(t.cast(x, wide), t.cast(updates, wide), "sum")
-    count = put(t.full(x.shape, 1, wide), t.full(updates.shape, 1, wide), "sum")
-    return t.cast((total if wide.is_float else total - ops.mod(total, count)) / count, x.dtype)
+    wide = DType.INT64 if x.dtype.is_integer and x.dtype.size < 8 else x.dtype.accumulator
+
+    def total(part: Callable[[Value], Value]) -> Value:
+        return put(part(t.cast(x, wide)), part(t.cast(updates, wide)), "sum")
+
+    count = total(lambda y: t.full(y.shape, 1, wide))
+    if wide.is_float:
+        return t.cast(total(lambda y: y) / count, x.dtype)
+    # Long division, of the sums of the upper and the lower halves, which do not overflow.
+    upper, lower = total(lambda y: ops.shift_right(y, 32)), total(lambda y: ops.bit_and(y, 2**32 - 1))
+    rest = ops.mod(upper, count)
+    return t.cast((upper - rest) / count * 2**32 + (rest * 2**32 + lower) / count, x.dtype)
 
 
 @operator("ScatterND")

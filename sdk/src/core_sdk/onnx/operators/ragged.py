@@ -18,6 +18,7 @@ import core_compiler as cc
 from core_compiler import DType, Value, ops
 
 from .. import tensors as t
+from ..ranges import average
 from ..scope import Call
 from ..table import OPERATORS, Deferred
 from .elementwise import POINTWISE
@@ -252,8 +253,7 @@ def reduce(n: Call, x: Ragged, axes: Any = None, **attrs: Any) -> Any:
     dtype = x.value.dtype
     if n.op == "ReduceMean":
         count = x.size * math.prod(x.value.shape[axis] for axis in over if axis != x.axis)
-        total = t.reduce(x.filled(0), "sum", *over)
-        mean = t.cast(total / t.cast(count, total.dtype), dtype)
+        mean = average(x.filled(0), count, *over)
         return mean if attrs["keepdims"] else t.squeeze(mean, *over)
     least, greatest = dtype.limits
     neutral = {"ReduceProd": 1, "ReduceMax": least, "ReduceLogSumExp": least, "ReduceMin": greatest}

@@ -36,7 +36,7 @@ def arange(n: Call, start: Value, limit: Value, delta: Value, *, stash_type: int
     if start.dtype.is_integer:
         return cc.constant(np.arange(first, stop, step), start.dtype)
     wide = t.widen(start).dtype
-    count = max(math.ceil(wide.numpy.type(stop - first) / wide.numpy.type(step)), 0)
+    count = max(math.ceil((stop - first) / step), 0)
     return t.cast(t.iota([count], 0, wide) * step + first, start.dtype)
 
 

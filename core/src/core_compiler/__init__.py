@@ -6,4 +6,6 @@ list of them.
 
 import lazy_loader
 
+from . import forking  # noqa: F401, which must be ready before any thread imports the rest
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -21,6 +21,7 @@ from .errors import (
     TargetError as TargetError,
     suggest as suggest,
 )
+from .forking import Lock as Lock, after_fork as after_fork, hold_during_fork as hold_during_fork
 from .graph import ops as ops
 from .graph.compute import (
     Compute as Compute,
@@ -80,18 +81,24 @@ from .plugins.backend import (
     Pass as Pass,
     Precision as Precision,
 )
-from .plugins.hooks import API as API, hookimpl as hookimpl
-from .plugins.registry import Plugin as Plugin, Registry as Registry, targets as targets
-from .plugins.target import (
+from .plugins.hooks import API as API, OLDEST_API as OLDEST_API, hookimpl as hookimpl
+from .plugins.kinds import (
     KnownTarget as KnownTarget,
     Options as Options,
-    Target as Target,
     TargetKind as TargetKind,
-    TargetLike as TargetLike,
     Words as Words,
 )
-from .runtime.cache import cache_dir as cache_dir, cache_folder as cache_folder
+from .plugins.registry import Plugin as Plugin, Registry as Registry, targets as targets
+from .plugins.target import Target as Target, TargetLike as TargetLike
+from .runtime.cache import (
+    cache_dir as cache_dir,
+    cache_folder as cache_folder,
+    recall as recall,
+    remember as remember,
+)
+from .runtime.cores import usable_cores as usable_cores
 from .runtime.dynamic import DynamicModule as DynamicModule
+from .runtime.files import replacing as replacing, spare as spare
 from .runtime.module import Module as Module
 from .runtime.program import (
     Artifact as Artifact,
@@ -104,7 +111,7 @@ from .runtime.program import (
     Step as Step,
     TensorSpec as TensorSpec,
 )
-from .runtime.storage import read_program as read_program, replacing as replacing
+from .runtime.storage import read_program as read_program
 from .sizes import (
     FreeSizeError as FreeSizeError,
     Size as Size,

@@ -47,6 +47,20 @@ def compile(
     """
     target = Target.parse(target, registry)
     _check_precision(precision)
+    module = _compile(model, target, shapes, precision, remote, records, choose)
+    module.sources = tuple(Path(x).absolute() for x in (model, records) if isinstance(x, str | os.PathLike))
+    return module
+
+
+def _compile(
+    model: object,
+    target: Target,
+    shapes: Mapping[str, Sequence[int]] | None,
+    precision: Precision | None,
+    remote: str | None,
+    records: str | os.PathLike[str] | None,
+    choose: Chooser | None,
+) -> Module:
     key = None if choose else _cache_key(model, target, shapes, precision)
     if records is not None and choose is None:
         choose = recorded = chooser(Path(records), target)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import core_compiler as cc
 
-CORE_API = (1, 1)
+CORE_API = (2, 2)
 
 
 @cc.hookimpl
 def targets() -> list[cc.KnownTarget]:
-    names = ("llvm", "opencl", "cuda", "hexagon", "acl")
+    names = ("llvm", "opencl", "cuda", "hexagon", "acl", "vta", "webgpu")
     known = [cc.KnownTarget(name, f"core-plugin-{name}") for name in names]
     return [*known, cc.KnownTarget("default", "core-plugin-llvm")]
 

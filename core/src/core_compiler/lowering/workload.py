@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 from .. import ir
@@ -13,6 +14,7 @@ from ..graph.compute import Compute, Procedure
 from ..graph.passes import Group, scalar
 from ..graph.values import Role, Value
 from ..ir import Buffer, Builder, Expr, IndexLike, Tensor
+from ..machine import Machine
 from ..memo import cached_property
 from ..plugins.target import Target
 
@@ -93,6 +95,13 @@ class Workload:
     def has_epilogue(self) -> bool:
         """Whether `store` does more than write to `output`."""
         return bool(self._epilogue)
+
+    def on(self, unit: Machine) -> Workload:
+        """The same work for one unit of the device, such as a coprocessor, to hand to another schedule."""
+        _ = self._tensors  # made first, so that both name the same buffers
+        seen = copy(self)
+        seen.target = self.target.on(unit)
+        return seen
 
     def finish(self, index: IndexLike, value: Expr) -> tuple[Expr, Expr]:
         """The flat position in `output`, and the value there, for the op's result at `index`."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ..errors import TargetError
@@ -38,6 +39,10 @@ class Frontend(ABC):
     def digest(self, model: object) -> str | None:
         """A hash of the model's whole content, which lets compiled code be cached."""
         return None
+
+    def companions(self, path: Path) -> Iterable[Path]:
+        """The other files that the model in `path` is read from, so that no output replaces one."""
+        return ()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ import numpy as np
 
 from ..dtypes import Shape
 from ..errors import InputError, ModelError, suggest
+from ..forking import Lock
 from ..graph.graph import Graph
 from ..graph.tracing import Parameter, Result, Route, Segment, Trace, Traceable, part_name
 from ..plugins.target import Target
@@ -56,8 +56,8 @@ class DynamicModule(Module):
         self.target, self.remote, self.source = target, remote, source
         self.parameters, self._outputs = flow.inputs, flow.outputs
         self._device = None
-        self._lock = threading.Lock()
-        self._compiling = threading.Lock()
+        self._lock = Lock()
+        self._compiling = Lock()
         self._segments = OrderedDict(
             (route, _Compiled(segment, None if at is None else self._module(programs[at])))
             for route, segment, at in flow.segments
@@ -123,7 +123,8 @@ class DynamicModule(Module):
         numbers = iter(range(len(programs)))
         segments = tuple((route, x.segment, next(numbers) if x.module else None) for route, x in held)
         flow = Flow(self.parameters, self._outputs, segments)
-        write_module(Path(path), self.target.to_dict(), programs, flow)
+        sources = self.target.registry.files_of(*self.sources)
+        write_module(Path(path), self.target.to_dict(), programs, flow, sources=sources)
 
     def explain(self) -> str:
         parts = [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from ..dtypes import Array, DType
 from ..errors import InputError, suggest
+from ..forking import Lock
 from ..plugins.backend import Device, Executable
 from ..plugins.target import Target
 from .program import Program, TensorSpec
@@ -21,6 +21,8 @@ from .storage import write_program
 class Module:
     """Runs, saves and explains a program. It goes to its device when first run."""
 
+    sources: tuple[Path, ...] = ()
+    """The files that it was compiled from, which `save` will not replace."""
     _open: Callable[[], Device] | None = None
     _executable: Executable | None = None
 
@@ -37,7 +39,7 @@ class Module:
         self.remote = remote
         self._open = device
         self._device: Device | None = None
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._expected = [(spec, spec.name, spec.shape, spec.dtype.numpy) for spec in self.inputs]
 
     @property
@@ -100,7 +102,7 @@ class Module:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the module, replacing an earlier file only once the new one is whole."""
-        write_program(self.program, Path(path))
+        write_program(self.program, Path(path), sources=self.target.registry.files_of(*self.sources))
 
     def explain(self) -> str:
         """For each kernel: what it fuses, what implements it, and why every other candidate lost."""

@@ -62,8 +62,9 @@ def run(
 
     if out:
         tensorfiles.format_of(out)
-        files = [Path(x) for given in inputs or () for x in (given, given.partition("=")[2])]
-        options.check_destination(out, model, *files)
+        # In NAME=FILE, either part may hold an equals sign.
+        files = [Path(x.split("=", n)[-1]) for x in inputs or () for n in range(x.count("=") + 1)]
+        options.check_destination(out, model, records, *files)
     module = options.module_of(model, target, shape, precision, records, remote)
     results = module.run(options.inputs_of(inputs, module.inputs, seed))
     arrays = dict(tensorfiles.named(module.outputs, results))

@@ -100,8 +100,9 @@ def module_of(
 
 def check_destination(destination: Path, *sources: Path | None) -> None:
     """Refuses, before any work is done, to write over something that the command reads."""
-    for source in sources:
-        if source and source.exists() and destination.exists() and destination.samefile(source):
-            raise typer.BadParameter(f"writing {destination} would destroy what is being read")
+    try:
+        cc.spare(cc.Registry.installed().files_of(*filter(None, sources)), destination)
+    except cc.FileError as error:
+        raise typer.BadParameter(str(error)) from None
     if not destination.parent.is_dir():
         raise cc.FileError(f"cannot write {destination}: there is no folder {destination.parent}")

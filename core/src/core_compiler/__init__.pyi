@@ -53,6 +53,7 @@ from .graph.values import (
     op as op,
     topological as topological,
 )
+from .history import History as History
 from .lowering import default_schedule as default_schedule, records as records
 from .lowering.dispatcher import (
     Candidate as Candidate,
@@ -63,6 +64,7 @@ from .lowering.dispatcher import (
     dispatch as dispatch,
 )
 from .lowering.pipeline import Chooser as Chooser, Lowering as Lowering, optimize as optimize
+from .lowering.placement import Placement as Placement
 from .lowering.planning import allocate_constants as allocate_constants, constant_offsets as constant_offsets
 from .lowering.strategy import (
     ANY_OP as ANY_OP,
@@ -72,7 +74,7 @@ from .lowering.strategy import (
     schedule as schedule,
 )
 from .lowering.workload import Workload as Workload
-from .machine import Machine as Machine
+from .machine import Dma as Dma, Machine as Machine, MatrixUnit as MatrixUnit
 from .plugins.backend import (
     Codegen as Codegen,
     Device as Device,
@@ -87,6 +89,13 @@ from .plugins.kinds import (
     Options as Options,
     TargetKind as TargetKind,
     Words as Words,
+)
+from .plugins.offload import (
+    AcceleratorOptions as AcceleratorOptions,
+    Offer as Offer,
+    Offload as Offload,
+    RefusedError as RefusedError,
+    host_of as host_of,
 )
 from .plugins.registry import Plugin as Plugin, Registry as Registry, targets as targets
 from .plugins.target import Target as Target, TargetLike as TargetLike
@@ -107,6 +116,7 @@ from .runtime.program import (
     Plan as Plan,
     Program as Program,
     Ref as Ref,
+    Region as Region,
     Report as Report,
     Step as Step,
     TensorSpec as TensorSpec,

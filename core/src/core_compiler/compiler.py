@@ -14,10 +14,12 @@ from .errors import InputError, ModelError, suggest
 from .graph.graph import Graph
 from .graph.tracing import Route, Trace, Traceable
 from .lowering.pipeline import Chooser, Lowering, optimize
+from .lowering.placement import lowered
 from .lowering.planning import pack_and_discard
 from .lowering.records import chooser
 from .lowering.sharing import WeightPool
 from .plugins.backend import Frontend, Precision
+from .plugins.offload import host_of
 from .plugins.registry import Registry
 from .plugins.target import Target, TargetLike
 from .runtime import cache
@@ -72,7 +74,7 @@ def _compile(
     if isinstance(source, Graph):
         # Packing empties this copy, which frees each weight that the caller does not hold.
         source = optimize(source, target, precision).copy()
-        program = Lowering(source, target, choose).build(pack=pack_and_discard)
+        program = lowered(source, target, precision, choose).build(pack=pack_and_discard)
         if entry:
             cache.keep(entry, program)
         return Module(program, target, remote)
@@ -83,7 +85,7 @@ def _compile(
         entry = key and cache.entry(*key, route)
         if entry and (program := cache.fetch(entry)):
             return pool.adopt(program)
-        program = Lowering(optimize(graph, target, precision), target, choose).build(pack=pool.pack)
+        program = lowered(optimize(graph, target, precision), target, precision, choose).build(pack=pool.pack)
         if entry:
             cache.keep(entry, program)
         return program
@@ -130,7 +132,7 @@ def lower(
     if records is not None and choose is None:
         choose = chooser(Path(records), target)
     graph = read(model, shapes=shapes, registry=target.registry)
-    return Lowering(optimize(graph, target, precision), target, choose)
+    return lowered(optimize(graph, target, precision), target, precision, choose)
 
 
 def read(
@@ -173,8 +175,9 @@ def _cache_key(
         return None
     if not (content := frontend_for(model, target.registry).digest(model)):
         return None
-    machine = {k: sorted(v) if isinstance(v, frozenset) else v for k, v in asdict(target.machine).items()}
-    return content, code, str(target), machine, sorted(_checked(shapes).items()), precision
+    facts = [fact for x in (target, host_of(target)) if x for fact in asdict(x.machine).items()]
+    machines = [(k, sorted(v) if isinstance(v, frozenset) else v) for k, v in facts]
+    return content, code, str(target), machines, sorted(_checked(shapes).items()), precision
 
 
 def _check_precision(precision: Precision | None) -> None:

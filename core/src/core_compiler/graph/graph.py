@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from ..dtypes import Array, DType
 from ..errors import ModelError
+from ..history import History
 from . import ops
 from .values import INPUT, Value, evaluate, topological
 
@@ -25,6 +26,7 @@ class Graph:
     inputs: dict[str, Value] = field(default_factory=dict)
     outputs: dict[str, Value] = field(default_factory=dict)
     checks: list[tuple[Value, str]] = field(default_factory=list)
+    history: History = field(default_factory=History)
 
     def input(self, name: str, shape: Iterable[int], dtype: DType | str = DType.FLOAT32) -> Value:
         sizes = tuple(map(int, shape))
@@ -86,7 +88,7 @@ class Graph:
     def replaced(self, new: Mapping[Value, Value]) -> Graph:
         """The graph whose results are those that `new` gives for this one's."""
         outputs = {name: new[value] for name, value in self.outputs.items()}
-        return Graph(self.inputs, outputs, [(new[holds], message) for holds, message in self.checks])
+        return replace(self, outputs=outputs, checks=[(new[holds], text) for holds, text in self.checks])
 
     def copy(self) -> Graph:
         """The same graph, of values of its own. Constants' arrays are shared."""

@@ -25,6 +25,7 @@ from .arith import (
     where,
 )
 from .builder import Builder
+from .instructions import COPY, FILL, MULTIPLY, Instruction, Issue, View
 from .kernel import Kernel
 from .meaning import MATH_FUNCTIONS, OPERATIONS, perform
 from .nodes import (
@@ -61,15 +62,16 @@ from .statements import (
     statements,
 )
 from .tensors import Buffer, Tensor
-from .verify import alignment, bind, verify
+from .verify import alignment, bind, peak_bytes, verify
 
 __all__ = [
-    "MATH_FUNCTIONS", "OPERATIONS", "Address", "Affine", "Allocate", "Apply", "Assign", "Barrier",
-    "Buffer", "Builder", "Call", "Const", "Effect", "Expr", "For", "If", "Index", "IndexLike",
-    "Intrinsic", "Kernel", "Lane", "Let", "Load", "Operand", "Prefetch", "Register", "Shuffle",
-    "Stmt", "Store", "Tensor", "Var", "alignment", "as_expr", "as_index", "binary", "bind",
-    "bitcast", "clamp", "const", "counters", "fma", "fold_lanes", "format_statement", "guard",
-    "inside", "is_const", "join", "lane", "lane_stride", "lanes_of", "masked", "maximum", "minimum",
-    "multiple_of", "parse_type", "perform", "ravel", "rewrite", "shuffle", "splat", "statements",
-    "terms_of", "unary", "unravel", "verify", "walk", "where",
+    "COPY", "FILL", "MATH_FUNCTIONS", "MULTIPLY", "OPERATIONS", "Address", "Affine", "Allocate",
+    "Apply", "Assign", "Barrier", "Buffer", "Builder", "Call", "Const", "Effect", "Expr", "For", "If",
+    "Index", "IndexLike", "Instruction", "Intrinsic", "Issue", "Kernel", "Lane", "Let", "Load",
+    "Operand", "Prefetch", "Register", "Shuffle", "Stmt", "Store", "Tensor", "Var", "View", "alignment",
+    "as_expr", "as_index", "binary", "bind", "bitcast", "clamp", "const", "counters", "fma",
+    "fold_lanes", "format_statement", "guard", "inside", "is_const", "join", "lane", "lane_stride",
+    "lanes_of", "masked", "maximum", "minimum", "multiple_of", "parse_type", "peak_bytes", "perform",
+    "ravel", "rewrite", "shuffle", "splat", "statements", "terms_of", "unary", "unravel", "verify",
+    "walk", "where",
 ]  # fmt: skip

@@ -12,6 +12,7 @@ from ..dtypes import DType
 from ..errors import ScheduleError, suggest
 from .affine import as_index, lane, literal, ravel, unravel
 from .arith import as_expr, is_const, splat
+from .instructions import Instruction, Issue, View
 from .kernel import Kernel
 from .nodes import (
     Address,
@@ -190,7 +191,7 @@ class Builder:
         return self.allocate(Buffer("shared", shape, dtype, "shared"))
 
     def allocate(self, buffer: Buffer) -> Buffer:
-        """Gives a local or shared buffer its memory, for the rest of this block."""
+        """Gives a local, shared or scratchpad buffer its memory, for the rest of this block."""
         buffer.name = self._name(buffer.scope)
         self._add(Allocate(buffer))
         return buffer
@@ -212,6 +213,10 @@ class Builder:
 
     def barrier(self) -> None:
         self._add(Barrier())
+
+    def issue(self, instruction: Instruction, *views: View, **settings: float) -> None:
+        """Runs an instruction on whole tiles, such as `COPY` or `MULTIPLY`."""
+        self._add(Issue(instruction, views, settings))
 
     def call(self, intrinsic: str | Intrinsic, *operands: Operand) -> Expr:
         """Calls an intrinsic, here and once, and gives its result."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field
 
 from ..dtypes import DType, aligned
@@ -42,7 +43,7 @@ class Kernel:
         """The buffers that the caller passes, in order."""
         used = [x.buffer for x in self.exprs if isinstance(x, Load | Address)]
         used += [stmt.buffer for stmt in statements(self.body) if isinstance(stmt, Store)]
-        return tuple(b for b in dict.fromkeys(used) if b.scope not in ("local", "shared"))
+        return tuple(b for b in dict.fromkeys(used) if b.readonly or b.scope == "global")
 
     @cached_property
     def fits_int32(self) -> bool:
@@ -63,3 +64,8 @@ class Kernel:
             loop = f"{self.task}, {self.thread} in grid({self.tasks}, {self.threads})"
         header = [f"kernel {self.name}({', '.join(map(repr, self.params))}):", f"  for {loop}:"]
         return "\n".join([*header, *format_block(self.body, "    ")])
+
+
+# Until the last modules import these from their new homes.
+vars(sys.modules[Var.__module__]).update(Buffer=Buffer)
+vars(sys.modules[Stmt.__module__]).update(Kernel=Kernel)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from .instructions import Issue
 from .nodes import Address, Affine, Apply, Call, Const, Expr, Lane, Load, Shuffle, Var, walk
 from .statements import Allocate, Assign, Barrier, Effect, For, If, Let, Prefetch, Stmt, Store
 
@@ -85,6 +86,8 @@ def format_statement(stmt: Stmt) -> str:
             return f"prefetch({address}, level={level})"
         case Effect(call):
             return repr(call)
+        case Issue():
+            return str(stmt)
         case If(condition):
             return f"if {condition}:"
         case For(var, start, stop, unroll):

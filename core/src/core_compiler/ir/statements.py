@@ -49,7 +49,7 @@ class Assign(Stmt):
 
 @dataclass(eq=False)
 class Allocate(Stmt):
-    """Declares an uninitialised local or shared buffer for the rest of the block."""
+    """Declares an uninitialised local, shared or scratchpad buffer for the rest of the block."""
 
     buffer: Buffer
 

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
 
 from ..dtypes import DType, Shape
 from ..errors import ScheduleError
 from . import affine
 from .nodes import Address, Expr, Index, IndexLike, Load, intern
-
-Scope: TypeAlias = Literal["input", "constant", "global", "shared", "local"]
 
 
 class Tensor:
@@ -50,10 +47,11 @@ class Buffer(Tensor):
     """Row-major memory.
 
     "input" and "constant" buffers are read-only. "global" ones outlive a kernel, "shared" ones
-    belong to a block of threads, and "local" ones to a thread or task.
+    belong to a block of threads, and "local" ones to a thread or task. Any other scope is one of the
+    machine's scratchpads.
     """
 
-    def __init__(self, name: str, shape: Iterable[int], dtype: DType | str, scope: Scope) -> None:
+    def __init__(self, name: str, shape: Iterable[int], dtype: DType | str, scope: str) -> None:
         self.name = name
         self.shape = tuple(shape)
         self.dtype = DType(dtype)

@@ -16,11 +16,14 @@ from ..graph.graph import Graph
 from ..graph.passes import Group, fuse, lay_out, simplify
 from ..graph.values import INPUT, Value
 from ..ir import Kernel
-from ..plugins.backend import Codegen, Phase, Precision
+from ..plugins.backend import Codegen, Precision
+from ..plugins.offload import host_of
 from ..plugins.target import Target
 from ..runtime.program import GroupReport, Plan, Program, Report
+from .claims import with_library
 from .dispatcher import Choice, Selection, dispatch
 from .planning import Packer, pack_weights, plan
+from .rewriting import run_passes
 from .workload import Workload
 
 _T = TypeVar("_T")
@@ -30,21 +33,17 @@ Chooser: TypeAlias = Callable[[Workload], Choice | str | None]
 
 
 def optimize(graph: Graph, target: Target, precision: Precision | None = None) -> Graph:
-    """The graph after the core's and the plugins' passes, ready to be fused."""
+    """The graph after the core's and the plugins' passes, ready to be fused or, with a host, placed."""
     if strays := [v for v in graph.values() if v.op is INPUT and v not in graph.inputs.values()]:
         raise ModelError(f"the graph reads `{strays[0]}`, which belongs to another graph")
-    offered = (x for _, x in target.registry.collect("passes") if x.key is None or x.key in target.keys)
-    passes = sorted(offered, key=lambda x: (-x.priority, x.name))
+    graph = lay_out(simplify(run_passes("match", graph, target, precision)))
+    return graph if host_of(target) else finish(with_library(graph, target), target, precision)
 
-    def run(phase: Phase, graph: Graph) -> Graph:
-        graph = simplify(graph)
-        for rewrite in passes:
-            if rewrite.phase == phase:
-                graph = rewrite.run(graph, target, precision)
-        return graph
 
-    graph = lay_out(simplify(run("match", graph)))
-    return simplify(run("lower", run("partition", graph)))
+def finish(graph: Graph, target: Target, precision: Precision | None) -> Graph:
+    """The passes that follow placement."""
+    graph = run_passes("partition", graph, target, precision)
+    return simplify(run_passes("lower", graph, target, precision))
 
 
 def _own_results(graph: Graph) -> Graph:
@@ -58,7 +57,7 @@ def _own_results(graph: Graph) -> Graph:
         return value
 
     outputs = {name: own(value) for name, value in graph.outputs.items()}
-    return Graph(graph.inputs, outputs, [(own(holds), message) for holds, message in graph.checks])
+    return replace(graph, outputs=outputs, checks=[(own(holds), text) for holds, text in graph.checks])
 
 
 def _begun(work: Callable[[], _T]) -> Callable[[], _T]:
@@ -174,4 +173,5 @@ class Lowering:
                 )
             )
             step += count
-        return Report(str(self.target), self.target.keys, self.target.machine.name, tuple(reports))
+        target = self.target
+        return Report(str(target), target.keys, target.machine.name, tuple(reports), self.graph.history)

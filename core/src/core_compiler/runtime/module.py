@@ -14,6 +14,7 @@ from ..errors import InputError, suggest
 from ..forking import Lock
 from ..plugins.backend import Device, Executable
 from ..plugins.target import Target
+from . import regions
 from .program import Program, TensorSpec
 from .storage import write_program
 
@@ -68,7 +69,7 @@ class Module:
         program = self.program
         with self._lock:
             if self._executable is None:
-                self._executable = self.device.load(program)
+                self._executable = regions.load(program, self.target, self.device)
             return self._executable
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ..dtypes import Array, DType, Shape
+from ..history import History
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,23 @@ class Plan:
     arena_bytes: int
     steps: tuple[Step, ...]
     checks: tuple[str, ...] = ()
+    regions: tuple[Region, ...] = ()
+    """Stand in place of the steps. The core runs such a plan, and no device is given one."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """A step that is a program of its own, on any target.
+
+    It `reads` and `writes` tensors by number: the outer plan's inputs, its outputs, then temporaries.
+    """
+
+    name: str
+    target: dict[str, Any]
+    plan: Plan
+    report: Report
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -106,9 +124,11 @@ class Report:
     keys: tuple[str, ...]
     machine: str
     groups: tuple[GroupReport, ...]
+    history: History = field(default_factory=History)
 
     def __str__(self) -> str:
         lines = [f"target {self.target}", f"keys {', '.join(self.keys)}", f"machine {self.machine}"]
+        lines += self.history.lines()
         for number, group in enumerate(self.groups):
             config = ", ".join(f"{name}={value}" for name, value in group.config.items())
             lines += ["", f"[{number}] {group.workload}", f"    fuses {', '.join(group.ops)}"]

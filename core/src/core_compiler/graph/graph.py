@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -113,3 +114,6 @@ class Graph:
                 args = [names[x] for x in value.inputs] + [f"{k}={v!r}" for k, v in value.attrs.items()]
                 lines.append(f"%{number}: {value.dtype}{list(value.shape)} = {value.op}({', '.join(args)})")
         return "\n".join([*lines, f"return {', '.join(names[v] for v in self.outputs.values())}"])
+
+
+vars(sys.modules[Value.__module__]).update(Graph=Graph)  # until the last modules import it from here

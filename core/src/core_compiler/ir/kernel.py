@@ -67,5 +67,4 @@ class Kernel:
 
 
 # Until the last modules import these from their new homes.
-vars(sys.modules[Var.__module__]).update(Buffer=Buffer)
 vars(sys.modules[Stmt.__module__]).update(Kernel=Kernel)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable
 
 from ..dtypes import DType, Shape
@@ -78,3 +79,6 @@ class Buffer(Tensor):
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.scope} {self.dtype}{list(self.shape)}"
+
+
+vars(sys.modules[Expr.__module__]).update(Buffer=Buffer)  # until the last modules import it from here

@@ -14,7 +14,7 @@ TARGETS = ["llvm", "opencl"]
 
 def model_of(text, inputs, outputs="y", opset=21, free=None, functions="", **constants):
     """A model of the nodes in `text`, typed by the arrays `inputs`. `free` replaces some shapes."""
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>'
     model = onnx.parser.parse_model(f"{header} g () => () {{ {text} }} {functions}")
     for name, x in inputs.items():
         code, shape = helper.np_dtype_to_tensor_dtype(x.dtype), (free or {}).get(name, x.shape)

@@ -30,6 +30,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import core_compiler as cc
 from core_sdk.onnx import backend
+from core_sdk.onnx.seeds import DRAWS
 
 
 @cache
@@ -56,7 +57,9 @@ def compare(result, expected, rtol, atol):
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype), (
         f"{result.dtype}{result.shape} is not {expected.dtype}{expected.shape}"
     )
-    if expected.dtype.kind in "biu":
+    if expected.dtype.itemsize == 1 and expected.dtype.kind not in "biu":
+        np.testing.assert_array_equal(result.astype(float), expected.astype(float))
+    elif expected.dtype.kind in "biu":
         np.testing.assert_array_equal(result, expected)
     else:
         if atol is None:
@@ -87,6 +90,9 @@ def outcome(target, name):
         return "crashed", traceback.format_exc()
     for result, (_, outputs) in zip(map(list, results), case.data_sets, strict=True):
         expected = plain(list(outputs))
+        if any(node.op_type in DRAWS for node in case.model.graph.node):
+            # The test holds one draw of NumPy's generator, so only shapes and types can agree.
+            result, expected = ([np.zeros_like(x) for x in arrays] for arrays in (result, expected))
         if problem := difference(result, expected, case.rtol, case.atol):
             return "wrong" if difference(result, expected, 0, None) else "inexact", problem
     return "passed", ""

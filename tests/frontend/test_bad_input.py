@@ -44,13 +44,13 @@ def test_damaged_models_never_give_a_raw_exception(tmp_path):
 
 
 def test_everything_unsupported_is_listed_at_once():
-    text = "a = RandomUniformLike(x) b = local.Mystery(a) c = Cast<to=17>(b) y = local.Mystery(c)"
+    text = "a = MaxRoiPool(x) b = local.Mystery(a) c = Cast<to=14>(b) y = local.Mystery(c)"
     with pytest.raises(cc.ModelError) as caught:
         cc.compile(model_of(text, X), "llvm")
     assert sorted(str(caught.value).splitlines()[1:]) == [
-        "  the operator 'RandomUniformLike', in 'a'",
+        "  the operator 'MaxRoiPool', in 'a'",
         "  the operator 'local.Mystery', in 'b', 'y'",
-        "  the type float8e4m3fn, in 'c'",
+        "  the type complex64, in 'c'",
     ]
 
 

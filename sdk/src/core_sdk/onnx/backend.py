@@ -16,14 +16,24 @@ from onnx.backend import base
 
 import core_compiler as cc
 
+from .narrow import holder_of
+from .protos import NARROW
+
 
 def _target(device: str) -> str:
     return {"CPU": "llvm", "CUDA": "cuda", "CUDA:0": "cuda"}.get(device, device)
 
 
+def _widened(x: Any) -> Any:
+    return (
+        x.astype(holder_of(x.dtype).numpy) if isinstance(x, np.ndarray) and x.dtype in NARROW.values() else x
+    )
+
+
 class BackendRep(base.BackendRep):
-    def __init__(self, module: cc.Module) -> None:
-        self.module = module
+    def __init__(self, module: cc.Module, narrow: Mapping[str, np.dtype[Any]] | None = None) -> None:
+        """`narrow` has the outputs whose type only stores, which a module gives in a wider one."""
+        self.module, self._narrow = module, narrow or {}
         self._outputs = base.namedtupledict("Outputs", [x.name for x in module.outputs])
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -34,14 +44,18 @@ class BackendRep(base.BackendRep):
             if len(arrays) > len(names):
                 raise cc.InputError(f"the model takes {len(names)} inputs, not {len(arrays)}")
             inputs = dict(zip(names, arrays, strict=False))
-        return self._outputs(*self.module.run(inputs))
+        results = self.module.run({name: _widened(x) for name, x in inputs.items()})
+        kinds = (self._narrow.get(x.name) for x in self.module.outputs)
+        return self._outputs(*(y if x is None else y.astype(x) for x, y in zip(kinds, results, strict=True)))
 
 
 class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """Keywords are those of `cc.compile`."""
-        return BackendRep(cc.compile(model, _target(device), **kwargs))
+        codes = {x.name: x.type.tensor_type.elem_type for x in model.graph.output}
+        narrow = {name: NARROW[code] for name, code in codes.items() if code in NARROW}
+        return BackendRep(cc.compile(model, _target(device), **kwargs), narrow)
 
     @classmethod
     def run_node(

@@ -1,16 +1,14 @@
 """Writes the manual's table of operators: `python -m core_sdk.onnx.coverage > docs/operators.md`."""
 
+import textwrap
+from collections.abc import Iterable
+
 import onnx
 
 from .model import NEWEST_OPSET, OLDEST_OPSET
-from .operators.measures import Measures
 from .operators.quantized import Quantized
-from .operators.ragged import Ragged
 from .schemas import has_function, schema_of
 from .table import OPERATORS
-
-_RANDOM = {"Bernoulli"}
-"""Its function draws random numbers."""
 
 _HEAD = f"""\
 # ONNX operators
@@ -20,11 +18,14 @@ and holds for every target. [ONNX models](onnx.md) explains the columns' terms.
 
 - **How:** lowered to the primitive ops, or expanded from the function that ONNX defines it by.
 - **Integers:** it works on dequantised tensors without leaving the integers.
-- **Ragged:** it takes tensors whose size depends on data, or their sizes, without a compile for each size.
 
-| Operator | How | Integers | Ragged |
-|---|---|---|---|
+| Operator | How | Integers |
+|---|---|---|
 """
+
+
+def _section(title: str, names: Iterable[str]) -> str:
+    return f"\n## {title}\n\n{textwrap.fill(', '.join(sorted(names)), 105)}.\n"
 
 
 def table() -> str:
@@ -33,13 +34,18 @@ def table() -> str:
     for name in sorted(names):
         if not (schema := schema_of("", name, NEWEST_OPSET)):
             continue
-        if name in OPERATORS or (has_function(schema) and name not in _RANDOM):
-            ragged = name in Ragged.rules or name in Measures.rules
-            marks = " | ".join("yes" * mark for mark in (name in Quantized.rules, ragged))
-            rows.append(f"| {name} | {'lowered' if name in OPERATORS else 'expanded'} | {marks} |\n")
+        if name in OPERATORS or has_function(schema):
+            how = "lowered" if name in OPERATORS else "expanded"
+            rows.append(f"| {name} | {how} | {'yes' * (name in Quantized.rules)} |\n")
         else:
             missing.append(name)
-    return f"{_HEAD}{''.join(rows)}\n## Not supported\n\n{', '.join(missing)}.\n"
+    domains = [name.rpartition(".")[::2] for name in OPERATORS if name not in names]
+    sections = {
+        "Not supported": missing,
+        "ONNX Runtime's `com.microsoft` domain": [op for domain, op in domains if domain == "com.microsoft"],
+        "ONNX Runtime's additions to the default domain": [op for domain, op in domains if not domain],
+    }
+    return "".join([_HEAD, *rows, *map(_section, sections, sections.values())])
 
 
 if __name__ == "__main__":

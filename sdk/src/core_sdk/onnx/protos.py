@@ -6,7 +6,7 @@ import math
 import mmap
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,10 +20,18 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 import core_compiler as cc
 
 from .frontend import contents, external_file
+from .narrow import bits_of, holder_of
 
-DTYPES: dict[int, cc.DType] = {
-    helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in cc.DType if dtype is not cc.DType.INDEX
+NARROW: dict[int, np.dtype[Any]] = {
+    code: helper.tensor_dtype_to_np_dtype(code)
+    for name, code in TensorProto.DataType.items()
+    if re.fullmatch(r"U?INT[24]|FLOAT[468]E.*", name)
 }
+DTYPES: dict[int, cc.DType] = {
+    **{helper.np_dtype_to_tensor_dtype(x.numpy): x for x in cc.DType if x is not cc.DType.INDEX},
+    **{code: holder_of(kind) for code, kind in NARROW.items()},
+}
+"""The type in which each of ONNX's is held."""
 
 MAX_DEPTH = 64
 """Graphs and functions within each other."""
@@ -39,8 +47,8 @@ def type_name(code: int) -> str:
 
 
 def dtype_of(code: int) -> cc.DType:
-    if code not in DTYPES:
-        raise cc.ModelError(f"the type {type_name(code)} is not supported")
+    if code not in DTYPES or code in NARROW:
+        raise cc.ModelError(f"the type {type_name(code)} is not supported here")
     return DTYPES[code]
 
 
@@ -117,6 +125,11 @@ class Body:
                 yield from body.walk()
 
 
+def _mark(domain: str, op: str, name: str, code: int) -> Node:
+    """The node that gives a tensor a type that only stores. It keeps the tensor's name."""
+    return Node(domain, op, name, [name], [name], {"to": code})
+
+
 def _ordered(nodes: list[Node]) -> list[Node]:
     """The nodes, with each one that reads a later one's result moved to just after that."""
     pending = {name for node in nodes for name in node.outputs if name}
@@ -178,32 +191,44 @@ def _domain(name: str) -> str:
 
 @dataclass
 class Parser:
-    """Converts messages, noting in `unsupported` the names that have each type that we lack."""
+    """Converts messages, noting in `unsupported` the names that have each type that we lack.
+
+    An input that has an initialiser is that constant, unless it is one of those `given`.
+    """
 
     path: Path | None = None
+    given: Container[str] = ()
     unsupported: dict[str, list[str]] = field(default_factory=dict)
     depth: int = 0
 
     def graph(self, proto: onnx.GraphProto) -> Body:
         if self.depth > MAX_DEPTH:
             raise cc.ModelError(TOO_DEEP)
-        constants = {x.name: self.tensor(x, x.name) for x in proto.initializer}
+        given = {x.name for x in proto.input if x.name in self.given}
+        tensors = [x for x in proto.initializer if x.name not in given]
+        constants = {x.name: self.tensor(x, x.name) for x in tensors}
         constants |= {x.values.name: self.sparse(x) for x in proto.sparse_initializer}
-        return Body(
-            _ordered([self.node(node) for node in proto.node]),
-            [self.port(x) for x in proto.input if x.name not in constants],
-            [self.port(x) for x in proto.output],
-            constants,
-        )
+        inputs = [self.port(x) for x in proto.input if x.name not in constants]
+        marks = [_mark("core", "Stored", x.name, x.data_type) for x in tensors if x.data_type in NARROW]
+        marks += [_mark("", "Cast", x.name, x.code) for x in inputs if x.code in NARROW and not x.sequence]
+        return Body(marks + self.nodes(proto.node), inputs, [self.port(x) for x in proto.output], constants)
 
     def function(self, proto: onnx.FunctionProto) -> Body:
         return Body(
-            _ordered([self.node(node) for node in proto.node]),
+            self.nodes(proto.node),
             [Port(name) for name in proto.input],
             [Port(name) for name in proto.output],
             opsets=opsets_of(proto),
             defaults={x.name: self.attribute(x, proto.name) for x in proto.attribute_proto},
         )
+
+    def nodes(self, protos: Iterable[onnx.NodeProto]) -> list[Node]:
+        codes = {self.node(x): [a.t.data_type for a in x.attribute if a.name == "value"] for x in protos}
+        nodes = []
+        for node in _ordered(list(codes)):
+            marks = (_mark("core", "Stored", y, x) for x in codes[node] if x in NARROW for y in node.outputs)
+            nodes += [node, *marks]
+        return nodes
 
     def node(self, proto: onnx.NodeProto) -> Node:
         name = proto.name or next(filter(None, proto.output), proto.op_type)
@@ -221,7 +246,7 @@ class Parser:
             return Reference(proto.ref_attr_name)
         match proto.type:
             case AttributeProto.GRAPH:
-                return replace(self, depth=self.depth + 1).graph(proto.g)
+                return replace(self, given=(), depth=self.depth + 1).graph(proto.g)
             case AttributeProto.TENSOR:
                 return self.tensor(proto.t, owner)
             case AttributeProto.SPARSE_TENSOR:
@@ -260,7 +285,8 @@ class Parser:
             return cc.constant(0)
         try:
             external = proto.data_location == TensorProto.EXTERNAL
-            return cc.constant(self.external(proto) if external else _off_heap(numpy_helper.to_array(proto)))
+            array = self.external(proto) if external else _off_heap(numpy_helper.to_array(proto))
+            return cc.constant(array, DTYPES[proto.data_type])
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise cc.ModelError(f"the tensor {owner!r} is damaged ({error})") from None
 
@@ -270,13 +296,20 @@ class Parser:
         entries = {entry.key: entry.value for entry in proto.external_data}
         path = external_file(self.path, entries["location"])
         dtype, count = DTYPES[proto.data_type].numpy, math.prod(proto.dims)
+        if narrow := proto.data_type in NARROW:
+            dtype, count = np.dtype("uint8"), cc.ceil_div(count * bits_of(NARROW[proto.data_type]), 8)
         offset = int(entries.get("offset", 0))
         try:
             if offset + count * dtype.itemsize > path.stat().st_size:
                 raise cc.FileError(f"{path} is truncated: it ends before the tensor {proto.name!r}")
-            return np.fromfile(path, dtype, count, offset=offset).reshape(proto.dims)
+            data = np.fromfile(path, dtype, count, offset=offset)
         except OSError as error:
             raise cc.FileError(f"cannot read {path}: {error.strerror}") from None
+        if not narrow:
+            return data.reshape(proto.dims)
+        return numpy_helper.to_array(
+            TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=bytes(data))
+        )
 
     def sparse(self, proto: onnx.SparseTensorProto) -> cc.Value:
         name = proto.values.name

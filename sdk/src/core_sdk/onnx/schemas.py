@@ -9,17 +9,25 @@ from onnx import helper, numpy_helper
 import core_compiler as cc
 
 from .protos import Body, Node, Parser
+from .table import OPERATORS
 
 Schema: TypeAlias = Any
 """An `onnx.defs.OpSchema`, whose stubs leave out its functions."""
 
+_EARLY = {"LayerNormalization": 17, "ThresholdedRelu": 10, "MeanVarianceNormalization": 9}
+"""Operators that ONNX Runtime takes before the opset in which ONNX gained them."""
+
 
 @cache
 def schema_of(domain: str, op: str, version: int) -> Schema | None:
+    """An operator that is lowered here, but is not ONNX's, has an empty one."""
     try:
-        return onnx.defs.get_schema(op, version, domain)
-    except (onnx.defs.SchemaError, TypeError):
+        return onnx.defs.get_schema(op, max(version, _EARLY.get(op, 0)) if not domain else version, domain)
+    except TypeError:
         return None
+    except onnx.defs.SchemaError:
+        foreign = (f"{domain}.{op}" if domain else op) in OPERATORS and not onnx.defs.has(op, domain)
+        return onnx.defs.OpSchema(op, domain, 1) if foreign else None
 
 
 @cache

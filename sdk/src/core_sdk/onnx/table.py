@@ -8,13 +8,13 @@ was an attribute in one opset and an input in another is thus one parameter.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 from core_compiler import DType, Value
 
-from .tensors import cast, widen
+from .tensors import cast, expect, widen
 
 if TYPE_CHECKING:
     from .scope import Call
@@ -33,6 +33,17 @@ def operator(*names: str, wide: bool = False) -> Callable[[_L], _L]:
         return lowering
 
     return register
+
+
+def microsoft(*names: str, wide: bool = False) -> Callable[[_L], _L]:
+    """`operator`, in ONNX Runtime's domain, which has no schemas here: the lowering states the defaults."""
+    return operator(*(f"com.microsoft.{name}" for name in names), wide=wide)
+
+
+def exactly(count: int, inputs: Sequence[Any]) -> list[Any]:
+    """The inputs of an operator that takes `count`, with None for those left off the end."""
+    expect(not any(inputs[count:]), f"it has inputs beyond the {count} that are supported")
+    return [*inputs, *[None] * count][:count]
 
 
 def _widened(lowering: Lowering) -> Lowering:

@@ -6,8 +6,10 @@ from . import (  # noqa: F401
     indexing,
     linear,
     measures,
+    microsoft,
     quantized,
     ragged,
+    randomness,
     recurrent,
     reductions,
     resizing,
@@ -16,5 +18,6 @@ from . import (  # noqa: F401
     sequences,
     shapes,
     spectra,
+    stored,
     windows,
 )

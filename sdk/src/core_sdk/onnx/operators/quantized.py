@@ -19,7 +19,8 @@ import core_compiler as cc
 from core_compiler import DType, Value, ops
 
 from .. import tensors as t
-from ..protos import dtype_of
+from ..narrow import Narrow, holder_of, limits_of, narrowed
+from ..protos import NARROW, dtype_of
 from ..scope import Call
 from ..table import OPERATORS, Deferred, operator
 from .windows import convolve
@@ -37,6 +38,8 @@ class Quantized(Deferred):
     dtype: DType = DType.FLOAT32
     reach: int = _INT32
     """Of a product, how far from zero `centred` can be."""
+
+    companions = (Narrow,)
 
     @property
     def parts(self) -> tuple[Value, ...]:
@@ -93,7 +96,7 @@ def _spread(parameter: Value | None, x: Value, axis: int, block_size: int = 0) -
         return t.reshape(parameter, ())
     axis = t.axis_of(axis, x.rank)
     if block_size:
-        return ops.gather(parameter, t.along(np.arange(x.shape[axis]) // block_size, 0, 1), axis=axis)
+        return ops.gather(parameter, t.iota([x.shape[axis]], 0) / block_size, axis=axis)
     if parameter.rank > 1:
         return parameter
     return t.reshape(parameter, [parameter.size if a == axis else 1 for a in range(x.rank)])
@@ -110,11 +113,11 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Quantized:
-    t.expect(x.dtype.is_integer, "it takes integers")
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     zero, scale = (_spread(p, x, axis, block_size) for p in (zero, t.widen(scale)))
     if x.dtype.size > 2 and not _is_zero(zero):  # the difference may not fit
-        x, zero = t.cast(x, DType.INT64) - t.cast(zero, DType.INT64), cc.constant(0)
+        wide = DType.INT64 if x.dtype.is_integer else x.dtype
+        x, zero = t.cast(x, wide) - t.cast(zero, wide), cc.constant(0)
     return Quantized(x, zero, scale, dtype)
 
 
@@ -124,8 +127,22 @@ def _rounded(steps: Value, zero: Value, dtype: DType) -> Value:
     return t.cast(t.clip(shifted, *dtype.limits), dtype)
 
 
+@Narrow.rule("QuantizeLinear")
 @Quantized.rule("QuantizeLinear")
 @operator("QuantizeLinear")
+def quantize_to_any(n: Call, x: Any, scale: Any, zero: Any = None, **attrs: Any) -> Value | Narrow:
+    kind = zero.kind if isinstance(zero, Narrow) else NARROW.get(attrs.get("output_dtype", 0))
+    if kind is None:
+        return quantize(n, x, scale, zero, **attrs)
+    scale, zero = n.plain(scale), n.plain(zero) or t.full((), 0, holder_of(kind))
+    if zero.dtype.is_integer:
+        return Narrow(t.clip(quantize(n, x, scale, zero, **attrs), *limits_of(kind)), kind)
+    x, real = n.plain(x), dtype_of(attrs["precision"]) if attrs.get("precision") else scale.dtype
+    scale, zero = (_spread(p, x, attrs.get("axis", 1), attrs.get("block_size", 0)) for p in (scale, zero))
+    steps = t.widen(t.cast(x, real) / t.cast(scale, real))
+    return narrowed(steps if _is_zero(zero) else steps + zero, kind, attrs.get("saturate", 1))
+
+
 def quantize(
     n: Call,
     x: Value | Quantized,
@@ -220,7 +237,7 @@ def _conv(x: Quantized, w: Quantized, *, group: int, **attrs: Any) -> Quantized:
     return Quantized(product, zero, x.scale * by_filter(w.scale), x.dtype, _reach(w, *range(1, rank)))
 
 
-def _plus(y: Quantized, steps: Value) -> Quantized:
+def plus(y: Quantized, steps: Value) -> Quantized:
     """Adds integers to a product. A dead channel's bias is saturated, so int32 may not hold the sum."""
     if steps.is_constant and np.abs(steps.array(), dtype=np.int64).max(initial=0) + y.reach <= _INT32:
         return replace(y, zero=y.zero - t.cast(steps, DType.INT32))
@@ -238,7 +255,7 @@ def _biased(n: Call, y: Quantized, bias: Any, axis: int) -> Quantized | Value:
         return y
     if isinstance(bias, Quantized) and bias.scale.is_constant and y.scale.is_constant:
         if np.allclose(spread(bias.scale).array(), y.scale.array(), rtol=1e-6, atol=0):
-            return _plus(y, spread(bias.centred))
+            return plus(y, spread(bias.centred))
     return y.plain(n) + spread(n.plain(bias))
 
 
@@ -337,11 +354,22 @@ def _operand(q: Value, scale: Value | None, zero: Value | None, axis: int) -> Qu
     return Quantized(q, _spread(zero, q, axis), _spread(t.widen(scale or cc.constant(1.0)), q, axis))
 
 
+def integer_product(
+    a: Value,
+    a_scale: Value | None,
+    a_zero: Value | None,
+    b: Value,
+    b_scale: Value | None,
+    b_zero: Value | None,
+) -> Quantized:
+    return _matmul(_operand(a, a_scale, a_zero, -2), _operand(b, b_scale, b_zero, -1))
+
+
 @operator("MatMulInteger")
 def matmul_integer(
     n: Call, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    return _matmul(_operand(a, None, a_zero, -2), _operand(b, None, b_zero, -1)).centred
+    return integer_product(a, None, a_zero, b, None, b_zero).centred
 
 
 @operator("ConvInteger")
@@ -353,9 +381,7 @@ def conv_integer(
 
 @operator("QLinearMatMul")
 def qlinear_matmul(n: Call, *inputs: Value) -> Value:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    y = _matmul(_operand(a, a_scale, a_zero, -2), _operand(b, b_scale, b_zero, -1))
-    return quantize(n, y, scale, zero, axis=-2)
+    return quantize(n, integer_product(*inputs[:6]), *inputs[6:], axis=-2)
 
 
 @operator("QLinearConv")
@@ -363,5 +389,5 @@ def qlinear_conv(n: Call, *inputs: Value, **attrs: Any) -> Value:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *optional = inputs
     y = _conv(_operand(x, x_scale, x_zero, 1), _operand(w, w_scale, w_zero, 0), **attrs)
     for bias in filter(None, optional):
-        y = _plus(y, t.per_channel(bias, y.q.rank))
+        y = plus(y, t.per_channel(bias, y.q.rank))
     return quantize(n, y, scale, zero)

@@ -1,5 +1,6 @@
 """API versions, pluggy's options, and keys that a device adds."""
 
+import pickle
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -84,3 +85,10 @@ def test_a_device_adds_keys_when_they_are_first_needed():
     chosen = [cc.lower(graph, x).selections[0].candidate.name for x in (roomy, plain)]
     assert chosen == ["matmul.cpu", "default"]
     assert cc.records.device_key(roomy).startswith("mine/toy/llvm:")
+
+
+def test_a_target_and_a_unit_of_it_reach_another_process():
+    target = cc.Target.parse("llvm -num-cores=3")
+    unit = target.on(replace(target.machine, vector_bytes=256))
+    assert pickle.loads(pickle.dumps([target, unit])) == [target, unit] and target != unit
+    assert pickle.loads(pickle.dumps(unit)).machine.vector_bytes == 256

@@ -13,7 +13,7 @@ import pydantic
 from ..errors import TargetError, suggest
 from ..machine import Machine
 from ..memo import cached_property
-from .kinds import KnownTarget as KnownTarget, Options as Options, TargetKind as TargetKind, Words as Words
+from .kinds import Options, TargetKind
 from .registry import Registry
 
 if TYPE_CHECKING:
@@ -80,6 +80,10 @@ class Target:
         offered = [x for _, x in self.registry.collect("intrinsics") if x.key in self.keys]
         usable = (x for x in reversed(offered) if x.features <= self.machine.features)
         return {x.name: x for x in sorted(usable, key=lambda x: -self.keys.index(x.key))}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process parses it again, and so asks its own device."""
+        return Target.parse, (self.to_dict(), self.registry), self.unit and {"unit": self.unit}
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": self.kind.name, **self.options.model_dump(mode="json", exclude_defaults=True)}

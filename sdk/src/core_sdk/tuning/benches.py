@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 import core_compiler as cc
 
-from .trial import Outcome, Problem, measure, prepare
+from .trial import Excerpt, Outcome, measure, prepare
 from .worker import Worker, WorkerError, dumps
 
 _T = TypeVar("_T")
-Job = tuple[Problem, cc.Choice]
+Job = tuple[Excerpt, cc.Choice]
 
 
 class Bench(ABC):
@@ -59,7 +59,7 @@ class LocalBench(Bench):
 
     def __init__(self, remote: str | None, timeout: float) -> None:
         self.remote, self.timeout = remote, timeout
-        self._workers = [Worker() for _ in range(min(os.cpu_count() or 1, 16))]
+        self._workers = [Worker() for _ in range(min(cc.usable_cores(), 16))]
         self.width = max(4, 3 * len(self._workers) - 2)
 
     def run(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Outcome]]:

@@ -28,7 +28,7 @@ _SECONDS = 0.03
 
 
 @dataclass(frozen=True)
-class Problem:
+class Excerpt:
     """One fused group, cut out of its model so that it can travel: inputs, ops, and a target."""
 
     values: tuple[Any, ...]
@@ -43,7 +43,7 @@ class Problem:
     """The definition's result for the seeded inputs, once a trial has worked it out."""
 
     @classmethod
-    def of(cls, group: cc.Group, target: cc.Target, model_bytes: int) -> Problem:
+    def of(cls, group: cc.Group, target: cc.Target, model_bytes: int) -> Excerpt:
         numbers = {value: n for n, value in enumerate([*group.inputs, *group.members])}
         leaves = [
             x.array() if x.is_constant else cc.TensorSpec(f"x{numbers[x]}", x.shape, x.dtype)
@@ -88,7 +88,7 @@ class Outcome:
     """Once it is checked and until it is timed: the candidate, run `copies` times over."""
     copies: int = 1
     expected: cc.Array | None = None
-    """The definition's result, if the problem came without it."""
+    """The definition's result, if the excerpt came without it."""
 
 
 def _repeated(plan: cc.Plan, copies: int) -> cc.Plan:
@@ -103,9 +103,9 @@ def _repeated(plan: cc.Plan, copies: int) -> cc.Plan:
     return replace(plan, constants=plan.constants * copies, steps=tuple(steps))
 
 
-def prepare(problem: Problem, choice: cc.Choice, remote: str | None) -> Outcome:
+def prepare(excerpt: Excerpt, choice: cc.Choice, remote: str | None) -> Outcome:
     """Builds a candidate, and runs it once between guard bands against the compute definition."""
-    lowering = problem.lower(choice)
+    lowering = excerpt.lower(choice)
     target, code = lowering.target, records.code_digest(lowering.kernels)
     probe = Probe(lowering)
     (selection,) = lowering.selections
@@ -114,15 +114,15 @@ def prepare(problem: Problem, choice: cc.Choice, remote: str | None) -> Outcome:
     device, key = target.registry.device(target, remote), records.device_key(target)
     graph = lowering.graph
     inputs = _inputs(probe.ordinary_plan.inputs)
-    if (expected := problem.expected) is None:
+    if (expected := excerpt.expected) is None:
         with np.errstate(over="ignore"):
             expected = graph.evaluate(inputs, wide=True)[0].astype(graph.outputs["y"].dtype.numpy)
-    news = expected if problem.expected is None else None
+    news = expected if excerpt.expected is None else None
     probe.run(device, inputs)
     if fault := _fault(probe, expected):
         return Outcome("wrong", fault, code, key, expected=news)
     weights = sum(probe.program.plan.constants)
-    wanted = min(problem.model_bytes, _COLD_BYTES) // weights if weights > _COLD_BYTES >> 10 else 0
+    wanted = min(excerpt.model_bytes, _COLD_BYTES) // weights if weights > _COLD_BYTES >> 10 else 0
     copies = 1 if device.emulated else min(max(wanted, 3), 64)
     plan = _repeated(probe.ordinary_plan, copies)
     # With the probe's very kernels, a code generator that has a cache need not compile again.

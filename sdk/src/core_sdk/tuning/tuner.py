@@ -19,7 +19,7 @@ from .benches import Bench, ClusterBench, LocalBench
 from .finals import Finals
 from .guided import Guided
 from .search import Search, Task, exhaustive, random_search
-from .trial import Problem
+from .trial import Excerpt
 
 _HOPELESS = 8
 """If this many trials fail before any succeeds, the fault is not the candidates'."""
@@ -84,6 +84,8 @@ def tune(
     if remote and cluster:
         raise cc.InputError("a cluster's workers name their own remote devices, in $CORE_REMOTE")
     deadline, path = time.monotonic() + (math.inf if seconds is None else seconds), Path(records)
+    if isinstance(model, str | os.PathLike):
+        cc.spare(cc.Target.parse(target).registry.files_of(Path(model)), path)
     history = cc.records.read_records(path) if path.exists() else []
     method = _search(search or ("guided" if find_spec("xgboost") else "random"), history, seed)
     lowering = cc.lower(model, target, shapes=shapes, precision=precision)
@@ -130,7 +132,7 @@ class _Tuner:
         uses = Counter(id(selection) for _, selection in lowering.scheduled)
         self.workloads = {Task.of(x, uses[id(x)]): x.workload for x in lowering.selections}
         weights = sum(value.nbytes for value in lowering.graph.values() if value.is_constant)
-        self.problems = {task: Problem.of(w.group, w.target, weights) for task, w in self.workloads.items()}
+        self.excerpts = {task: Excerpt.of(w.group, w.target, weights) for task, w in self.workloads.items()}
         for task, workload in self.workloads.items():
             self._resume(task, workload)
 
@@ -181,10 +183,10 @@ class _Tuner:
 
     def _trials(self, batch: Sequence[tuple[Task, int]]) -> Iterator[tuple[Task, int, cc.records.Record]]:
         """Runs candidates, and writes each legal one's record as soon as it is known."""
-        for number, outcome in self.bench.run([(self.problems[task], task.choices[n]) for task, n in batch]):
+        for number, outcome in self.bench.run([(self.excerpts[task], task.choices[n]) for task, n in batch]):
             task, position = batch[number]
             if outcome.expected is not None:
-                self.problems[task] = replace(self.problems[task], expected=outcome.expected)
+                self.excerpts[task] = replace(self.excerpts[task], expected=outcome.expected)
             if outcome.device not in ("", self.device):
                 raise cc.DeviceError(
                     f"a worker's device is {outcome.device}, not {self.device}; name it in the target"

@@ -44,6 +44,7 @@ def test_conformance(target):
 def test_a_family_adds_its_key_and_its_defaults():
     target = cc.Target.parse("opencl -device=intel_graphics")
     assert target.keys == ("intel_graphics", "opencl", "gpu")
+    assert cc.Target.parse("opencl -schedules=cpu").keys == ("opencl", "cpu", "gpu")
     assert "cpu" not in target.machine.features
     assert cc.Target.parse("opencl -device=mali").machine.default_threads == 64
 

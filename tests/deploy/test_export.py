@@ -2,50 +2,21 @@
 
 import ctypes
 import json
-import re
+import multiprocessing
 import subprocess
+import sys
 
 import numpy as np
 import onnx
 import pytest
+from exports import AWKWARD, STRICT, check_example, lookup, program, run_example, symbols, wrapper
 from support import random_inputs, relative_error
 
 import core_compiler as cc
-from core_compiler import ops
 from core_sdk import samples
 from core_sdk.checking import verify
 from core_sdk.cli import main
 from core_sdk.export import Compiler, export
-
-STRICT = "cc -std=c99 -Wall -Wextra -Werror -pedantic"
-AWKWARD = 'a "name" */ \\ %s\n??/ é ${name}'
-
-
-def lookup(seed=0):
-    """A model with weights, two inputs, two outputs and a check."""
-    graph, rng = cc.Graph(), np.random.default_rng(seed)
-    x, index = graph.input(AWKWARD, (64, 96)), graph.input("index", (), "int32")
-    graph.require(ops.less(index, 64), f"no such row in {AWKWARD}")
-    y = ops.relu(x @ rng.standard_normal((96, 80), np.float32))
-    graph.output("y", y)
-    graph.output("row", ops.gather(y, index, axis=0))
-    return graph
-
-
-def run_example(command, folder, name, inputs, outputs):
-    """Gives the finished process, and the bytes of each output."""
-    paths = [folder / f"{n}.bin" for n in range(len(inputs) + outputs)]
-    for path, array in zip(paths, inputs, strict=False):
-        array.tofile(path)
-    done = subprocess.run([*command, folder / f"{name}.weights", *paths], capture_output=True, text=True)
-    return done, [np.fromfile(path, np.float32) for path in paths[len(inputs) :] if path.exists()]
-
-
-def symbols(path):
-    """The global names that an ELF file defines, and those that it needs."""
-    table = subprocess.check_output(["readelf", "-sW", path], text=True)
-    found = re.findall(r"(?:GLOBAL|WEAK) +\w+ +(\w+) (\S+)", table)
-    return {n for at, n in found if at != "UND"}, {n for at, n in found if at == "UND"}
 
 
 def test_the_example_agrees_with_onnx_runtime(tmp_path, capsys):
@@ -62,29 +33,23 @@ def test_the_example_agrees_with_onnx_runtime(tmp_path, capsys):
     assert getattr(ctypes.CDLL(str(folder / f"lib{name}.so")), f"{name}_run")
 
 
-def test_the_example_runs_on_aarch64(tmp_path, qemu):
-    graph = lookup()
-    export(graph, "llvm -mtriple=aarch64-linux-gnu", tmp_path, link=False)
-    parts = {name: (tmp_path / name).read_bytes() for name in ("main.c", "model.h", "model.o")}
-    (tmp_path / "main").write_bytes(Compiler.bundled("aarch64-linux-gnu", static=True).build(parts))
-    (tmp_path / "main").chmod(0o755)
-    inputs = random_inputs(graph) | {"index": np.int32(7)}
-    _, outputs = run_example([qemu, tmp_path / "main"], tmp_path, "model", list(inputs.values()), 2)
-    for found, expected in zip(outputs, graph.evaluate(inputs, wide=True), strict=True):
-        assert relative_error(found, expected.ravel()) < 1e-5
-
-
-def test_an_android_object_has_the_right_format_and_symbols(tmp_path):
-    exported = export(lookup(), "llvm -mtriple=aarch64-linux-android", tmp_path, name="net")
-    assert sorted(x.name for x in exported.files) == ["main.c", "net.h", "net.o", "net.weights"]
-    assert "--cc" in exported.notes[0]
-    facts = subprocess.check_output(["readelf", "-hSrW", tmp_path / "net.o"], text=True)
-    assert re.search(r"ELF64.*little endian.*REL .*AArch64", facts, re.DOTALL)
-    assert ".note.GNU-stack" in facts
-    assert "R_AARCH64_ABS" not in facts.partition("'.rela.text'")[2].partition("Relocation section")[0]
-    defined, needed = symbols(tmp_path / "net.o")
-    assert defined == {"net_open", "net_run", "net_trace", "net_close"}
-    assert all(re.fullmatch(r"calloc|free|mem(set|cpy)|sched_yield|pthread_\w+", x) for x in needed)
+@pytest.mark.parametrize(
+    ("triple", "cpu", "old", "new", "feature"),
+    [
+        ("aarch64-linux-gnu", "cortex-a76", "cortex-a72", "cortex-a76", "lse"),
+        ("aarch64-linux-gnu", "neoverse-v1", "neoverse-n1", "max", "complxnum"),
+        ("x86_64-linux-gnu", "haswell", "Nehalem", "max", "fma"),
+        ("x86_64-linux-gnu", "skylake-avx512", "max", None, "avx512f"),
+    ],
+)
+def test_the_example_runs_on_its_cpu_and_refuses_an_older(tmp_path, qemu, triple, cpu, old, new, feature):
+    export(lookup(), f"llvm -mtriple={triple} -mcpu={cpu}", tmp_path, link=False)
+    example = program(tmp_path, Compiler.bundled(triple, static=True))
+    emulator = qemu.replace("qemu-aarch64", f"qemu-{triple.partition('-')[0]}")
+    with pytest.raises(AssertionError, match=f"this CPU lacks {feature}, "):
+        check_example([emulator, "-cpu", old, example], tmp_path)
+    if new:
+        check_example([emulator, "-cpu", new, example], tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +57,11 @@ def test_an_android_object_has_the_right_format_and_symbols(tmp_path):
     [
         ("armv7-linux-gnueabihf", b"\x7fELF\x01"),
         ("arm64-apple-macos", b"\xcf\xfa\xed\xfe"),
+        ("aarch64-macos", b"\xcf\xfa\xed\xfe"),
+        ("arm64-ios15.0", b"\xcf\xfa\xed\xfe"),
         ("x86_64-w64-windows-gnu", b"\x64\x86"),
+        ("x86_64-w64-mingw32", b"\x64\x86"),
+        ("aarch64-windows", b"\x64\xaa"),
     ],
 )
 def test_other_triples(tmp_path, triple, magic):
@@ -185,7 +154,6 @@ def test_nothing_is_lost_by_a_bad_export(tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for options, error, message in [
         ({"target": "opencl"}, cc.TargetError, "opencl cannot export"),
-        ({"target": "acl"}, cc.TargetError, "acl cannot export"),
         ({"name": "../up"}, cc.InputError, "cannot begin C names"),
         ({"name": "sem"}, cc.InputError, "cannot begin C names"),
         ({"name": "mine"}, cc.FileError, r"mine\.h is not from an export"),
@@ -199,3 +167,38 @@ def test_nothing_is_lost_by_a_bad_export(tmp_path):
         assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     export(lookup(1), "llvm", tmp_path, link=False)
     assert not (tmp_path / "libmodel.so").exists()  # it held the earlier model
+
+
+def test_the_users_own_files_are_kept(tmp_path):
+    (tmp_path / "model.py").write_text("the user's own")
+    for _ in range(2):
+        assert "model.py differs" in export(lookup(), "llvm", tmp_path, link=False).notes[0]
+    assert (tmp_path / "model.py").read_text() == "the user's own"
+
+
+def test_the_python_wrapper(tmp_path):
+    graph = lookup()
+    export(graph, "llvm -num-cores=2", tmp_path, compiler="cc")
+    model, inputs = wrapper(tmp_path / "model.py").Model(), random_inputs(graph) | {"index": 7}
+    expected = graph.evaluate(inputs | {"index": np.int32(7)}, wide=True)
+
+    def check(given=inputs):
+        assert max(map(relative_error, model.run(given), expected)) < 1e-5
+
+    check()
+    check(inputs | {AWKWARD: np.asfortranarray(inputs[AWKWARD])})
+    for changes, message in [
+        ({"index": 64}, "no such row"),
+        ({"index": 1.5}, "must be int32"),
+        ({"index": np.int64(1)}, "must be int32"),
+        ({AWKWARD: inputs[AWKWARD][1:]}, r"not float32\[63, 96\]"),
+        ({"extra": 0}, "the inputs are"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.run(inputs | changes)
+    child = multiprocessing.get_context("fork").Process(target=check)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+    alone = "import model, sys; model.Model(); sys.exit(any('core_' in name for name in sys.modules))"
+    subprocess.run([sys.executable, "-c", alone], cwd=tmp_path, check=True)

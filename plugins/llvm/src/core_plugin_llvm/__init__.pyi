@@ -1,3 +1,8 @@
+from .architectures import (
+    ARCHITECTURES as ARCHITECTURES,
+    Architecture as Architecture,
+    VectorUnit as VectorUnit,
+)
 from .codegen import OBJECT as OBJECT, LlvmCodegen as LlvmCodegen
 from .device import HostDevice as HostDevice
 from .emitter import Emitter as Emitter

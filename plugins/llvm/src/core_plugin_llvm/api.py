@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from importlib.resources import files
 from string import Template
 from typing import Any
 
 import core_compiler as cc
-from core_compiler import ceil_div
 
-from .runtime import Slot, runtime_source, step_table
+from .probes import cpu_check
+from .runtime import Slot, byte_array, c_string, native, runtime_source, step_table
 from .toolchain import Toolchain
 
 _MESSAGES = {
@@ -19,11 +18,17 @@ _MESSAGES = {
     "misaligned": "the weights must lie at a multiple of 128 bytes",
     "askew": "an input or an output is not aligned as the header says",
     "exhausted": "there is not enough memory",
+    "cramped": "the arena is smaller than the header says",
 }
 
 
 def api_source(name: str, plan: cc.Plan, info: Mapping[str, Any], header: bytes, toolchain: Toolchain) -> str:
-    """Defines `name`_open, _run, _trace and _close. The kernels must be declared or defined too."""
+    """Defines the functions of model.h. The kernels must be declared or defined too.
+
+    If they call a library with state, `info["library"]` is what begins the names of three more of its
+    functions: _problem() for why no model can open, _failure(frame) for why a run failed, and
+    _forget(frame) for when a model closes.
+    """
     word, size = f"i{toolchain.word_bits}", toolchain.word_bits // 8
     offsets = cc.constant_offsets(plan.constants)
     table = [
@@ -33,41 +38,58 @@ def api_source(name: str, plan: cc.Plan, info: Mapping[str, Any], header: bytes,
     messages = [f"ptr @api.check.{n}" for n in range(len(plan.checks))]
     data = [
         f"@api.steps = private constant [{len(table)} x ptr] [{', '.join(table)}]",
-        f"@api.header = private constant {_string(header)}",
+        f"@api.header = private constant {byte_array(header)}",
         f"@api.checks = private constant [{len(messages)} x ptr] [{', '.join(messages)}]",
-        *(f"@api.check.{n} = private constant {_text(text)}" for n, text in enumerate(plan.checks)),
+        *(f"@api.check.{n} = private constant {c_string(text)}" for n, text in enumerate(plan.checks)),
     ]
-    frame_words = Slot.FIRST_INPUT + len(plan.inputs) + len(plan.outputs)
-    arena_at = _aligned((1 + frame_words) * size + len(plan.checks))
-    fixed_bytes, scratch = 127 + arena_at + _aligned(plan.arena_bytes), _aligned(info["scratch"])
-    runtime, alone = internal(runtime_source(toolchain)), info["threads"] == 1
-    if alone:  # it then has no use for the system's threads, and a bare device may have none
-        threading = r"^declare (i32 @(?:pthread|sched)_.*)"
-        runtime = re.sub(threading, r"define internal \1 { ret i32 0 }", runtime, flags=re.MULTILINE)
+    layout, library, alone = _layout(plan, info, size), info.get("library"), info["threads"] == 1
+    fixed_bytes, scratch = layout["fixed_bytes"], layout["scratch_bytes"]
     huge = "-linux" in toolchain.triple and size == 8 and fixed_bytes >= 4 << 20
+    room = (2**toolchain.word_bits - 1 - fixed_bytes) // max(scratch, 1)
+    nothing = "bitcast ptr null to ptr"
+    if library:
+        data += [f"declare ptr @{library}_problem()", f"declare ptr @{library}_failure(ptr)"]
+        data += [f"declare void @{library}_forget(ptr)"]
     blanks = {
-        "advise": f"call void @advise(ptr %block, {word} %bytes)" if huge else "",
         "name": name,
-        "word": word,
-        "widen": "zext" if size == 8 else "bitcast",
-        "frame_words": frame_words,
+        "public": "dllexport" if "-windows" in toolchain.triple else "",
+        "advise": f"call void @advise(ptr %block, {word} %bytes)" if huge else "",
+        "unfit": f"call ptr @{library}_problem()" if library else nothing,
+        "failure": f"call ptr @{library}_failure(ptr %frame)" if library else nothing,
+        "forget": f"call void @{library}_forget(ptr %frame)" if library else "",
         "checks": len(plan.checks),
         "steps": len(plan.steps),
         "weights_bytes": len(header) + offsets[-1],
-        "arena_at": arena_at,
-        "arena_bytes": _aligned(plan.arena_bytes),
-        "scratch_bytes": scratch,
-        "fixed_bytes": fixed_bytes,
         "alignment_mask": info.get("alignment", 1) - 1,
-        "max_threads": 1
-        if alone
-        else min(1024, (2**toolchain.word_bits - 1 - fixed_bytes) // max(scratch, 1)),
+        "max_threads": 1 if alone else min(1024, room),
         "arguments": "\n  ".join(_arguments(plan, word)),
-        **{key: _text(text) for key, text in _MESSAGES.items()},
+        **layout,
+        **{key: c_string(text) for key, text in _MESSAGES.items()},
         **{slot.name: slot.value for slot in Slot},
     }
-    functions = Template(files(__package__).joinpath("api.ll").read_text()).substitute(blanks)
-    return "\n".join([runtime, *data, functions])
+    parts = ("api", "arena" if toolchain.is_microcontroller else "heap")
+    functions = [Template(native(part, toolchain)).substitute(blanks) for part in parts]
+    runtime = internal(runtime_source(toolchain, alone=alone))
+    return "\n".join([runtime, *data, *functions, cpu_check(toolchain, info["features"])])
+
+
+def block_bytes(plan: cc.Plan, info: Mapping[str, Any], toolchain: Toolchain) -> int:
+    """All the memory that a model needs on one thread."""
+    return _layout(plan, info, toolchain.word_bits // 8)["total_bytes"]
+
+
+def _layout(plan: cc.Plan, info: Mapping[str, Any], word_bytes: int) -> dict[str, int]:
+    frame_words = Slot.FIRST_INPUT + len(plan.inputs) + len(plan.outputs)
+    arena_at = cc.aligned((1 + frame_words) * word_bytes + len(plan.checks))
+    fixed_bytes, scratch = 127 + arena_at + cc.aligned(plan.arena_bytes), cc.aligned(info["scratch"])
+    return {
+        "frame_words": frame_words,
+        "arena_at": arena_at,
+        "arena_bytes": cc.aligned(plan.arena_bytes),
+        "scratch_bytes": scratch,
+        "fixed_bytes": fixed_bytes,
+        "total_bytes": fixed_bytes + scratch,
+    }
 
 
 def internal(source: str) -> str:
@@ -94,16 +116,3 @@ def _arguments(plan: cc.Plan, word: str) -> list[str]:
             f"call void @set(ptr %model, i32 {Slot.FIRST_INPUT + len(given) + n}, ptr %flag.{n})",
         ]
     return lines
-
-
-def _aligned(nbytes: int) -> int:
-    return ceil_div(nbytes, 128) * 128
-
-
-def _text(text: str) -> str:
-    return _string(text.encode(errors="replace").replace(b"\0", b"?") + b"\0")
-
-
-def _string(data: bytes) -> str:
-    escaped = "".join(f"\\{byte:02X}" for byte in data)
-    return f'[{len(data)} x i8] c"{escaped}"'

@@ -48,11 +48,12 @@ class LlvmCodegen(cc.Codegen):
 
     def info(self, kernels: Sequence[ir.Kernel], target: cc.Target) -> dict[str, Any]:
         toolchain, options = self.toolchain(target), target.options
+        threads = options.num_cores if isinstance(options, LlvmOptions) else None
         return {
             "triple": toolchain.triple,
             "arch": toolchain.arch,
             "features": sorted(name for name in toolchain.features if not name.startswith(_NEVER_GENERATED)),
-            "threads": options.num_cores if isinstance(options, LlvmOptions) else None,
+            "threads": threads if toolchain.has_threads else 1,
             "scratch": max((kernel.allocated_bytes("local") for kernel in kernels), default=0),
             "serial": [
                 kernel.name for kernel in kernels if kernel.tasks * _work(kernel.body) < _WORTH_SHARING

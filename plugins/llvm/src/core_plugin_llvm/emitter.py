@@ -8,7 +8,7 @@ and `scratch` is the calling thread's memory for local buffers.
 
 from __future__ import annotations
 
-from core_compiler import DType, ceil_div, ir
+from core_compiler import DType, aligned, ir
 
 from .expressions import ExpressionEmitter, Scope, vector
 from .rounding import quicken_rounding
@@ -63,7 +63,7 @@ class Emitter(ExpressionEmitter):
                 self.pointers[buffer] = self.fresh("%local")
                 place = f"getelementptr i8, ptr %scratch, {self.word} {self._scratch}"
                 self.scopes[0].lines.insert(0, f"{self.pointers[buffer]} = {place}")
-                self._scratch += ceil_div(buffer.nbytes, 128) * 128
+                self._scratch += aligned(buffer.nbytes)
             case ir.Store():
                 self._store(stmt)
             case ir.Prefetch(address, level):

@@ -8,7 +8,7 @@ import core_compiler as cc
 from core_compiler import ir
 from core_sdk.export import Exportable, Library, weights_header
 
-from .api import api_source, internal
+from .api import api_source, block_bytes, internal
 from .codegen import LlvmCodegen
 
 
@@ -20,4 +20,6 @@ class ExportingCodegen(LlvmCodegen, Exportable):
         source = internal(self.module(kernels, target))
         header = weights_header(plan, source)
         code = toolchain.compile(source + api_source(name, plan, info, header, toolchain))
-        return Library(toolchain.triple, code, header, info["threads"], info.get("alignment"))
+        arena = block_bytes(plan, info, toolchain) if toolchain.is_microcontroller else None
+        threads, alignment = info["threads"], info.get("alignment")
+        return Library(toolchain.triple, code, header, threads, alignment, arena_bytes=arena)

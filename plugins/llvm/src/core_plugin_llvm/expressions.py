@@ -157,9 +157,8 @@ class ExpressionEmitter:
             case ir.Address():
                 return self._address(x)
             case _OrZeros(args=[mask, address]):
-                self.declarations[f"@zeros = internal global [{_ZEROS} x i8] zeroinitializer, align 64"] = (
-                    None
-                )
+                zeros = f"@zeros = internal constant [{_ZEROS} x i8] zeroinitializer, align 64"
+                self.declarations[zeros] = None
                 return self.instruction(f"select {self.typed(mask)}, ptr {self.value(address)}, ptr @zeros")
             case ir.Call():
                 return self.instruction(self.call(x))
@@ -229,7 +228,7 @@ class ExpressionEmitter:
     def _cast_half(self, x: Expr, dtype: DType) -> str:
         features, target = self.toolchain.features, self.type(dtype, x.lanes)
         if DType.FLOAT16 in (x.dtype, dtype):
-            native = "half" if "f16c" in features or self.toolchain.arch == "aarch64" else None
+            native = "half" if self.toolchain.architecture.halves in features else None
         else:
             native = "bfloat" if dtype.is_half and "avx512bf16" in features else None
         if native is None:

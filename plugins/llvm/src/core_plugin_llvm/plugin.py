@@ -9,6 +9,7 @@ from .options import LlvmOptions
 CORE_API = (1, 1)
 
 _TAGS = {
+    "default": "llvm",
     "raspberry-pi/4b-aarch64": "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72 -num-cores=4",
     "raspberry-pi/5-aarch64": "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76 -num-cores=4",
     "aws/cpu/graviton3": "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-v1",
@@ -23,7 +24,7 @@ def describe(options: LlvmOptions) -> cc.Machine:
 
 @cc.hookimpl
 def targets() -> list[cc.TargetKind]:
-    summary = "x86-64 and Arm CPUs, through LLVM"
+    summary = "x86-64, Arm, RISC-V and WebAssembly, through LLVM"
     return [cc.TargetKind("llvm", ("cpu",), LlvmOptions, describe, ("arm_cpu",), _TAGS, summary)]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import core_compiler as cc
-from core_sdk.export import Compiler, architecture
+from core_sdk.export import Compiler, architecture, system
 from core_sdk.remote import Emulator, RemoteDevice, Runner, runner_source, transport_for
 
 from .api import api_source
@@ -21,15 +21,15 @@ class LlvmRemoteDevice(RemoteDevice):
         assert isinstance(codegen, LlvmCodegen)
         self.target, self.toolchain = target, codegen.toolchain(target)
         self.arch = architecture(self.toolchain.triple)
-        if "-linux" not in self.toolchain.triple:
+        if system(self.toolchain.triple) not in ("linux", "android", "wasi"):
             raise cc.DeviceError(
-                f"the runner needs Linux or Android, and the target is {self.toolchain.triple}; "
+                f"the runner needs Linux, Android or WASI, and the target is {self.toolchain.triple}; "
                 "use `sdk export` for it"
             )
         super().__init__(transport_for(remote, self.emulator()), self.arch)
 
     def emulator(self) -> Emulator:
-        return Emulator(self.target, self.arch)
+        return Emulator(self.target, self.arch, self.toolchain.architecture.emulated_cpu)
 
     def build(self, files: dict[str, bytes]) -> bytes:
         """The executable, from the runner's source and the program's objects."""
@@ -41,7 +41,8 @@ class LlvmRemoteDevice(RemoteDevice):
         plan, info = program.plan, program.artifact.info
         if architecture(info["triple"]) != self.arch:
             raise cc.DeviceError(f"the module is for {info['triple']}, not for {self.description}")
-        kernels = dict.fromkeys(f"declare void @{step.kernel}()\n" for step in plan.steps)
+        params = "ptr, ptr, ptr" + f", i{self.toolchain.word_bits}" * 2
+        kernels = dict.fromkeys(f"declare void @{step.kernel}({params})\n" for step in plan.steps)
         api = "".join(kernels) + api_source("model", plan, info, header, self.toolchain)
         files = {
             "runner.c": runner_source(),

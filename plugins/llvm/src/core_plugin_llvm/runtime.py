@@ -14,8 +14,6 @@ import core_compiler as cc
 
 from .toolchain import Toolchain
 
-_PAUSES = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
-
 
 class Slot(IntEnum):
     """The words of a frame."""
@@ -36,19 +34,26 @@ class Slot(IntEnum):
     FIRST_INPUT = 9
 
 
-def runtime_source(toolchain: Toolchain) -> str:
-    """The LLVM IR of the runtime. It needs pthreads, `sched_yield`, `calloc` and `free`."""
+def runtime_source(toolchain: Toolchain, *, alone: bool = False) -> str:
+    """The LLVM IR of the runtime. Unless it works `alone`, it needs threads, atomics and a heap."""
+    threads = "windows" if "-windows" in toolchain.triple else "posix"
+    cores = "big_cores" if "-android" in toolchain.triple else "any_cores"
+    parts = ["alone"] if alone else ["pool", threads, cores]
+    return "\n".join(native(part, toolchain) for part in ("runtime", *parts))
+
+
+def native(name: str, toolchain: Toolchain) -> str:
+    """One of the files of LLVM IR, with the words in capitals filled in."""
     narrow = toolchain.word_bits == 32
     blanks = {
         "WORD": f"i{toolchain.word_bits}",
         "BYTES": str(toolchain.word_bits // 8),
-        "PAUSE": _PAUSES.get(toolchain.arch, ""),
+        "PAUSE": toolchain.architecture.pause,
         "WIDEN": "zext" if narrow else "bitcast",
         "NARROW": "trunc" if narrow else "bitcast",
     }
-    return re.sub(
-        "|".join(blanks), lambda word: blanks[word[0]], files(__package__).joinpath("runtime.ll").read_text()
-    )
+    text = files(__package__).joinpath(f"native/{name}.ll").read_text()
+    return re.sub("|".join(blanks), lambda word: blanks[word[0]], text)
 
 
 def step_table(plan: cc.Plan, serial: Sequence[str], constant_offsets: Sequence[int]) -> list[int | str]:
@@ -74,3 +79,13 @@ def step_table(plan: cc.Plan, serial: Sequence[str], constant_offsets: Sequence[
             *refs,
         ]
     return words
+
+
+def c_string(text: str) -> str:
+    """The type and the value of a constant that holds a text."""
+    return byte_array(text.encode(errors="replace").replace(b"\0", b"?") + b"\0")
+
+
+def byte_array(data: bytes) -> str:
+    escaped = "".join(f"\\{byte:02X}" for byte in data)
+    return f'[{len(data)} x i8] c"{escaped}"'

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -17,27 +17,26 @@ import llvmlite.binding as llvm
 import core_compiler as cc
 
 from . import host
+from .architectures import ARCHITECTURES, Architecture
 from .options import LlvmOptions
+from .triples import normalized
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 
 LOCK = threading.RLock()
 """Held around each use of LLVM, whose objects are not to be shared between threads."""
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
-_VECTOR_UNITS = (("avx512f", 64, 32), ("avx", 32, 16), ("sse2", 16, 16), ("neon", 16, 32))
-"""A feature, and the bytes and number of the vector registers that it brings; the first one counts."""
-
-_ARCHITECTURES = ("x86_64", "aarch64", "arm")
-_THUMB_ONLY = re.compile(r"noarm|armv[\d.]+[se]?-m.*")
-"""Features of microcontrollers. LLVM aborts if it is so much as asked about them in Arm code."""
+_PHONE_CPUS = re.compile(r"cortex-[ax]\d.*|c1-.*")
+"""Those of them that have SVE are often sold with it switched off, as in Qualcomm's chips."""
 
 _TRY_OUT = """
 import sys, llvmlite.binding as llvm
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
-machine = llvm.Target.from_triple(sys.argv[1]).create_target_machine(*sys.argv[2:])
+machine = llvm.Target.from_triple(sys.argv[1]).create_target_machine(*sys.argv[2:4], abiname=sys.argv[4])
 if sys.argv[2] != "help":
     machine.emit_object(llvm.parse_assembly("define void @f() { ret void }"))
 """
@@ -55,8 +54,11 @@ class Toolchain:
     @staticmethod
     @cache
     def host() -> Toolchain:
-        attributes = tuple(llvm.get_host_cpu_features().flatten().split(","))
-        return Toolchain(llvm.get_process_triple(), llvm.get_host_cpu_name(), attributes, is_host=True)
+        this = Toolchain(llvm.get_process_triple(), llvm.get_host_cpu_name(), is_host=True)
+        listed = dict(llvm.get_host_cpu_features())
+        if this.arch == "aarch64":
+            listed = host.arm_features(this.implied) | listed
+        return replace(this, attributes=tuple("-+"[on] + name for name, on in sorted(listed.items())))
 
     @staticmethod
     def of(options: cc.Options) -> Toolchain:
@@ -64,9 +66,21 @@ class Toolchain:
             raise cc.TargetError("a target with the key llvm must have LlvmOptions, or a subclass")
         return _resolve(options.mtriple, options.mcpu, options.mattr)
 
-    @property
+    @cached_property
     def arch(self) -> str:
         return str(llvm.get_triple_parts(self.triple).Arch)
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES.get(self.arch, Architecture())
+
+    @property
+    def is_microcontroller(self) -> bool:
+        return "mclass" in self.features
+
+    @property
+    def has_threads(self) -> bool:
+        return not (self.is_microcontroller or self.arch == "wasm32")
 
     @cached_property
     def target_machine(self) -> Any:
@@ -75,8 +89,15 @@ class Toolchain:
         except RuntimeError:
             examples = "x86_64-linux-gnu, aarch64-linux-gnu or aarch64-linux-android"
             raise cc.TargetError(f"LLVM has no triple {self.triple!r}; try {examples}") from None
-        attributes = ",".join(self.attributes)
-        return target.create_target_machine(self.cpu, attributes, opt=2, reloc="pic", codemodel="default")
+        # What has no loader has nothing to fill in the tables of position-independent code.
+        reloc = "static" if re.match(r"wasm|thumb[^-]*-[^-]+-none", self.triple) else "pic"
+        return target.create_target_machine(
+            self.cpu,
+            ",".join(self.attributes),
+            reloc=reloc,
+            codemodel="default",
+            abiname=self.architecture.abi,
+        )
 
     @cached_property
     def word_bits(self) -> int:
@@ -88,8 +109,14 @@ class Toolchain:
         """Every feature that is on, whether by the CPU's name, an attribute or implication."""
         if self == Toolchain.host():
             return frozenset(name[1:] for name in self.attributes if name.startswith("+"))
-        # LLVM will not list them, but it inlines a function only if the caller has its features.
-        names = sorted(x for x in _known_names(self.triple)[1] if not _THUMB_ONLY.fullmatch(x))
+        row = self.architecture
+        named = {*row.needs, row.halves, *(unit.feature for unit in row.units)}
+        known = _known_names(self.triple)[1]
+        return self.implied(x for x in known if x in named or re.fullmatch(row.asked, x))
+
+    def implied(self, features: Iterable[str]) -> frozenset[str]:
+        """Those that are on. LLVM will not say, but it inlines a function only if the caller has them."""
+        names = sorted(features)
         base = f'"target-cpu"="{self.cpu or "generic"}" "target-features"="' + "".join(
             f"{a}," for a in self.attributes
         )
@@ -110,15 +137,22 @@ class Toolchain:
         return frozenset(names[int(n)] for n in inlined)
 
     def machine(self, cores: int | None) -> cc.Machine:
-        width, registers = next(((w, r) for f, w, r in _VECTOR_UNITS if f in self.features), (4, 16))
-        caches = host.cache_sizes() if self.is_host else {}
+        row = self.architecture
+        _, width, registers = next(
+            (unit for unit in row.units if unit.feature in self.features), ("", 4, row.scalar_registers)
+        )
+        if not self.has_threads and (cores or 1) > 1:
+            raise cc.TargetError(f"a model for {self.triple} runs on one thread; leave out -num-cores")
+        # A microcontroller's scratch memory is cut to its caches' size, and comes out of its little RAM.
+        caches = {1: 8 << 10, 2: 16 << 10} if self.is_microcontroller else {}
+        caches = host.cache_sizes() if self.is_host else caches
         native = self.arch == Toolchain.host().arch
         return cc.Machine(
             name=f"{self.cpu or 'generic'} {self.triple}, LLVM {llvm.llvm_version_info[0]}",
-            cores=cores or (host.core_count() if native else 4),
+            cores=cores or (host.core_count() if native else 4 if self.has_threads else 1),
             features=self.features | {"hoists_masks"},
             vector_bytes=width,
-            registers=16 if self.arch == "arm" else 8 if self.arch == "x86" else registers,
+            registers=registers,
             l1_bytes=caches.get(1, 32 << 10),
             l2_bytes=caches.get(2, 1 << 20 if width == 64 else 512 << 10),
             local_bytes=16 << 20,
@@ -154,18 +188,19 @@ class Toolchain:
 def _resolve(triple: str | None, cpu: str | None, attributes: tuple[str, ...]) -> Toolchain:
     this = Toolchain.host()
     signed = tuple(name if name[0] in "+-" else f"+{name}" for name in attributes)
+    triple = triple and normalized(triple, cpu)
     if cpu == "native" or not (triple or cpu):
         if triple and llvm.get_triple_parts(triple).Arch != this.arch:
             raise cc.TargetError(f"-mcpu=native is this machine's CPU, which is not a {triple}")
         toolchain = Toolchain(triple or this.triple, this.cpu, this.attributes + signed, is_host=True)
     else:
-        toolchain = Toolchain(normalized(triple) if triple else this.triple, cpu or "", signed)
+        toolchain = Toolchain(triple or this.triple, cpu or "")
+        toolchain = replace(toolchain, attributes=_unspoken(toolchain) + signed)
     if toolchain == this:
         return this
-    _ = Toolchain(toolchain.triple).target_machine  # checks the triple, before any name in it
-    if toolchain.arch not in _ARCHITECTURES:
-        hint = cc.suggest(toolchain.arch, _ARCHITECTURES)
-        raise cc.TargetError(f"the llvm target does not support {toolchain.arch}. {hint}")
+    if toolchain.arch not in ARCHITECTURES:
+        hint = cc.suggest(toolchain.triple.partition("-")[0], ARCHITECTURES)
+        raise cc.TargetError(f"the llvm target does not support the architecture of {triple}. {hint}")
     cpus, features = _known_names(toolchain.triple)
     _check("CPU", [toolchain.cpu] if toolchain.cpu else [], cpus, toolchain)
     _check("feature", (name[1:] for name in signed), features, toolchain)
@@ -174,16 +209,22 @@ def _resolve(triple: str | None, cpu: str | None, attributes: tuple[str, ...]) -
     ).returncode:
         reason = trial.stderr.strip().removeprefix("LLVM ERROR: ").partition("\n")[0]
         raise cc.TargetError(f"LLVM cannot use that -mcpu and -mattr with {toolchain.triple}: {reason}")
-    if toolchain.arch == "x86_64" and "sse2" not in toolchain.features:
-        raise cc.TargetError(f"{toolchain.triple} needs the feature sse2")
+    if lacking := [name for name in toolchain.architecture.needs if name not in toolchain.features]:
+        raise cc.TargetError(f"{toolchain.triple} needs the feature {lacking[0]}")
+    if toolchain.arch == "thumb" and "-none" in toolchain.triple and not toolchain.is_microcontroller:
+        raise cc.TargetError(f"{triple} names no Cortex-M; write thumbv7em-none-eabi, or add -mcpu")
     return toolchain
 
 
-def normalized(triple: str) -> str:
-    """A triple with its vendor, which people leave out and LLVM expects."""
-    if not re.fullmatch(r"[\w.]+(-[\w.]+)*", triple, re.ASCII):
-        raise cc.TargetError(f"{triple!r} is not a triple such as aarch64-linux-gnu")
-    return re.sub(r"^([^-]+)-linux", r"\1-unknown-linux", triple)
+def _unspoken(toolchain: Toolchain) -> tuple[str, ...]:
+    """The attributes that go without saying, for a triple and a CPU."""
+    if toolchain.arch == "aarch64" and _PHONE_CPUS.fullmatch(toolchain.cpu):
+        return ("-sve",)
+    if toolchain.cpu and not toolchain.cpu.startswith("generic"):
+        return ()
+    if toolchain.triple.endswith("eabihf"):  # which passes floats in registers that LLVM does not assume
+        return ("+vfp4d16sp",) if re.match(r"thumbv[\d.]+e?m", toolchain.triple) else ("+vfp2",)
+    return toolchain.architecture.defaults
 
 
 def _check(what: str, names: Iterable[str], known: frozenset[str], toolchain: Toolchain) -> None:
@@ -204,5 +245,6 @@ def _known_names(triple: str) -> tuple[frozenset[str], frozenset[str]]:
 
 def _apart(triple: str, cpu: str, attributes: tuple[str, ...] = ()) -> subprocess.CompletedProcess[str]:
     """Tries a CPU in another process, since LLVM ends the one in which it dislikes something."""
-    command = [sys.executable, "-c", _TRY_OUT, triple, cpu, ",".join(attributes)]
+    abi = Toolchain(triple).architecture.abi
+    command = [sys.executable, "-c", _TRY_OUT, triple, cpu, ",".join(attributes), abi]
     return subprocess.run(command, capture_output=True, text=True)

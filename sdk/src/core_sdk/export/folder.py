@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
-from string import Template
 
 import core_compiler as cc
 from core_compiler import ir
 
+from .binaries import binaries, binary_names
 from .interface import Exportable, Library, weights_file
 from .link import Compiler
+from .sources import SIGNATURE, sources
 
 _TAKEN = frozenset(("core", "core_pool", "dbm", "fts", "iconv", "mq", "pidfd", "sem", "shm"))
 """Names for which NAME_open or NAME_run belongs to a C library or to the runtime."""
-_SIGNATURE = b"/* Exported by core-compiler"
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def export(
     precision: cc.Precision | None = None,
     records: str | os.PathLike[str] | None = None,
 ) -> Exported:
-    """Writes NAME.h, NAME.o, NAME.weights and main.c, and with `link` a library and the example.
+    """Writes NAME.h, NAME.o, NAME.weights, a wrapper and main.c, and with `link` a library and the example.
 
     `name` begins every C name; by default it comes from the model's file. `compiler` is a command
     to link with in place of zig. Nothing is written until everything has been built.
@@ -56,41 +55,45 @@ def export(
             "save it with `sdk compile` and open it from Python, or export it for llvm"
         )
     name = _c_name(name, model)
-    _check_folder(folder, name)
+    earlier = _earlier_files(folder, name)
     linker = Compiler.given(compiler) if compiler is not None else None
     exporter = _Exporter(codegen, name)
     lowering = cc.lower(model, target, shapes=shapes, precision=precision, records=records)
     program = lowering.build(exporter)
-    library, notes = exporter.library, []
+    library = exporter.library
+    notes = list(library.notes)
 
     weights = list(weights_file(program, library.header))
-    blanks = _blanks(name, program.plan, library, sum(piece.nbytes for piece in weights))
-    made = {
-        f"{name}.h": _filled("model.h", blanks),
-        f"{name}.o": library.code,
-        "main.c": _filled("main.c", blanks),
-    }
-    linker = linker or (Compiler.bundled(library.triple) if library.link else None)
-    linked = _linked(linker, made, name, library.triple) if link and linker else {}
-    if link and not linker:
-        notes.append(f"Link {name}.o with your own compiler for {library.triple}, or name it with --cc.")
-    example = folder / "main.c"
-    if example.is_file() and example.read_bytes() != made["main.c"]:
-        notes.append(f"{example} differs from this model's example, and was kept as it is.")
-        del made["main.c"]
+    texts = sources(name, program.plan, library, weights)
+    main = {key: texts[key] for key in ("main.c", f"{name}.h")}
+    linked = binaries(library, name, main, linker) if link else {}
+    if link and not (linked or notes):
+        hint = "" if library.arena_bytes else ", or name it with --cc"
+        notes.append(f"Link {name}.o with your own compiler for {library.triple}{hint}.")
+    made = {f"{name}.o": library.code, **library.objects, **linked}
+    for key in (*made, f"{name}.h", f"{name}.weights"):
+        if (folder / key).exists() and key not in earlier:
+            raise cc.FileError(
+                f"{folder / key} is not from an export, and would be replaced; "
+                "choose another folder or --name"
+            )
+    for key, text in list(texts.items()):
+        path = folder / key
+        if path.exists() and not _signed_for(path) and not (path.is_file() and path.read_bytes() == text):
+            notes.append(f"{path} differs from what this export would write, and was kept as it is.")
+            del texts[key]
 
-    contents = {key: [memoryview(data)] for key, data in (made | linked).items()}
+    contents = {key: [memoryview(data)] for key, data in (texts | made).items()}
     contents[f"{name}.weights"] = weights
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         for key, pieces in contents.items():
+            (folder / key).parent.mkdir(parents=True, exist_ok=True)
             with cc.replacing(folder / key) as file:
                 file.writelines(pieces)
-                if key in linked:
-                    os.fchmod(file.fileno(), 0o755)
-        for stale in _linked_names(name, library.triple):
-            if stale not in linked:
-                (folder / stale).unlink(missing_ok=True)
+            if key in linked:
+                (folder / key).chmod(0o755)
+        for stale in earlier - contents.keys():
+            (folder / stale).unlink(missing_ok=True)
     except OSError as error:
         raise cc.FileError(f"cannot write to {folder}: {error.strerror}") from None
     return Exported(name, library.triple, tuple(folder / key for key in contents), tuple(notes))
@@ -128,62 +131,19 @@ def _c_name(given: str | None, model: object) -> str:
     return given
 
 
-def _check_folder(folder: Path, name: str) -> None:
-    """Only the files of an earlier export are replaced."""
+def _earlier_files(folder: Path, name: str) -> set[str]:
+    """What an earlier export of this name may have written, if its header is there."""
     if folder.exists() and not folder.is_dir():
         raise cc.FileError(f"cannot export to {folder}: it is not a folder")
-    header = folder / f"{name}.h"
-    if header.is_file() and header.read_bytes().startswith(_SIGNATURE):
-        return
-    for pattern in ("{}.h", "{}.o", "{}.weights", "lib{}.so", "lib{}.dylib", "{}_example"):
-        if (path := folder / pattern.format(name)).exists():
-            raise cc.FileError(
-                f"{path} is not from an export, and would be replaced; choose another folder or --name"
-            )
+    if not (triple := _signed_for(folder / f"{name}.h")):
+        return set()
+    return {*(f"{name}{x}" for x in (".h", ".o", ".weights", "_bridge.o")), *binary_names(name, triple)}
 
 
-def _linked_names(name: str, triple: str) -> tuple[str, str]:
-    suffix = "dylib" if re.search("darwin|apple|macos", triple) else "so"
-    return f"lib{name}.{suffix}", f"{name}_example"
-
-
-def _linked(linker: Compiler, made: Mapping[str, bytes], name: str, triple: str) -> dict[str, bytes]:
-    shared, example = _linked_names(name, triple)
-    code, libraries = {f"{name}.o": made[f"{name}.o"]}, ("-lm", "-pthread")
-    return {
-        shared: linker.build(code, "-shared", *libraries, output=shared),
-        example: linker.build(made, *libraries, output=example),
-    }
-
-
-def _blanks(name: str, plan: cc.Plan, library: Library, weights_bytes: int) -> dict[str, object]:
-    tensors = plan.inputs + plan.outputs[: len(plan.outputs) - len(plan.checks)]
-    rows = (
-        f'  {{{_literal(x.name)}, "{x.dtype}", {x.nbytes}, {len(x.shape)}, {_braced(x.shape or (0,))}}},'
-        for x in tensors
-    )
-    return {
-        "name": name,
-        "NAME": name.upper(),
-        "triple": library.triple,
-        "input_count": len(plan.inputs),
-        "output_count": len(tensors) - len(plan.inputs),
-        "weights_bytes": weights_bytes,
-        "threads": library.threads or 0,
-        "alignment": f"{library.alignment} bytes" if library.alignment else "its element's size",
-        "max_rank": max(1, *(len(x.shape) for x in tensors)),
-        "tensors": "\n".join(rows),
-    }
-
-
-def _braced(numbers: Iterable[int]) -> str:
-    return f"{{{', '.join(map(str, numbers))}}}"
-
-
-def _literal(text: str) -> str:
-    escaped = re.sub(rb"[^\w ./:-]", lambda x: b"\\%03o" % x[0][0], text.encode(errors="replace"))
-    return f'"{escaped.decode()}"'
-
-
-def _filled(template: str, blanks: Mapping[str, object]) -> bytes:
-    return Template(files(__package__).joinpath(template).read_text()).substitute(blanks).encode()
+def _signed_for(path: Path) -> str | None:
+    """The triple in its first line, if an export wrote that."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        found = re.search(rb"%b for ([\w.-]+)" % SIGNATURE.encode(), file.readline(200))
+    return found[1].decode() if found else None

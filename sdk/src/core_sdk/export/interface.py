@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import struct
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import core_compiler as cc
 from core_compiler import ir
+
+from .link import Compiler
 
 WEIGHTS_VERSION = 1
 _HEADER = struct.Struct("<8sQ32s80x")
@@ -30,6 +32,18 @@ class Library:
     threads: int | None = None
     alignment: int | None = None
     link: bool = True
+    arena_bytes: int | None = None
+    """If it is for a machine with no heap, and so has `init` in place of `open` and `close`."""
+    linker: Compiler | None = None
+    """To link with in place of zig."""
+    objects: Mapping[str, bytes] = field(default_factory=dict)
+    """More object files, which are linked with it and written beside it."""
+    flags: tuple[str, ...] = ()
+    """For the linker, such as the libraries that those need."""
+    templates: Mapping[str, str] = field(default_factory=dict)
+    """More text files, by their paths. They are filled in like those of `sources.py`."""
+    notes: tuple[str, ...] = ()
+    """What is left for the user to do."""
 
 
 class Exportable(cc.Codegen):

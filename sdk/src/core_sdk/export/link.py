@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import shlex
 import subprocess
 import tempfile
@@ -16,19 +15,7 @@ from pathlib import Path
 import core_compiler as cc
 
 from ..tools import data_dir
-
-_ARCHITECTURES = {
-    "arm64|aarch64": "aarch64",
-    "amd64|x86_64": "x86_64",
-    "i[3-6]86|x86": "x86",
-    "(arm|thumb)(v.*[^b])?": "arm",
-}
-
-
-def architecture(name: str) -> str:
-    """One spelling for the architecture of a triple, or of what `uname -m` prints."""
-    first = name.partition("-")[0].lower()
-    return next((x for pattern, x in _ARCHITECTURES.items() if re.fullmatch(pattern, first)), first)
+from .triples import architecture, system
 
 
 def zig(*arguments: str) -> list[str]:
@@ -60,13 +47,16 @@ class Compiler:
 
         zig builds its libraries at first use, and again for every other set of flags.
         """
-        arch = architecture(triple)
-        if found := re.search(r"-linux(?:-(gnu|musl|android))?(eabi(?:hf)?)?", triple):
-            libc = "musl" if static else found[1] or "gnu"
-            system = f"linux-{libc}{found[2] or ''}" if libc != "android" else None
+        arch, kind = architecture(triple), system(triple)
+        floats = ("eabihf" if triple.endswith("hf") else "eabi") * (arch == "arm")
+        if kind == "linux" or (kind == "android" and static):
+            target = f"linux-{'musl' if static or '-musl' in triple else 'gnu'}{floats}"
+        elif kind == "wasi" or (kind in ("macos", "windows") and not static and "-msvc" not in triple):
+            target = kind
         else:
-            system = "macos" if re.search("-(darwin|macos)", triple) and not static else None
-        return Compiler(tuple(zig("cc", "-target", f"{arch}-{system}", "-O2", "-s"))) if system else None
+            return None
+        old = ["-mcpu=arm1176jzf_s"] * triple.startswith("armv6")  # to zig, any Arm is an ARMv7
+        return Compiler(tuple(zig("cc", "-target", f"{arch}-{target}", *old, "-O2", "-s")))
 
     @staticmethod
     def for_sysroot(triple: str, sysroot: Path) -> Compiler:

@@ -14,7 +14,7 @@ _X86 = (
     {"lzcnt": 5, "sse4a": 6, "xop": 11, "fma4": 16},
 )  # fmt: skip
 
-_BITS: dict[str, Sequence[dict[str, int]]] = {
+FEATURE_BITS: dict[str, Sequence[dict[str, int]]] = {
     "x86_64": _X86,
     "x86": _X86,
     "aarch64": (
@@ -31,7 +31,7 @@ def lacking(arch: str, words: Sequence[int], wanted: Iterable[str]) -> list[str]
     """Those of `wanted` that the device is known not to have."""
     absent = {
         name
-        for word, bits in zip(words, _BITS.get(arch, ()), strict=False)
+        for word, bits in zip(words, FEATURE_BITS.get(arch, ()), strict=False)
         for name, bit in bits.items()
         if not word >> bit & 1
     }

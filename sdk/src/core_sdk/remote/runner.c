@@ -15,16 +15,18 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/auxv.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
+#ifndef __wasi__
+#include <signal.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#endif
 #if defined __x86_64__ || defined __i386__
 #include <cpuid.h>
 #endif
@@ -47,7 +49,7 @@ __attribute__((weak)) word core_clock(void) {
 }
 __attribute__((weak)) const char *core_problem(void) { return NULL; }
 
-static int channel;
+static int channel = 1;
 static volatile size_t current_step = -1;
 static word *volatile ticks;
 
@@ -88,10 +90,19 @@ static void *allocate(word size) {
   void *memory = NULL;
   size_t alignment = size < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE;
   if (size >= SIZE_MAX || posix_memalign(&memory, alignment, size + 1)) check("it is out of memory");
-  if (size >= HUGE_PAGE && sizeof(void *) == 8) madvise(memory, size, MADV_HUGEPAGE);
+#ifdef __LP64__
+  if (size >= HUGE_PAGE) madvise(memory, size, MADV_HUGEPAGE);
+#endif
   return memory;
 }
 
+#ifdef __wasi__
+/* It has no signals and one thread. The engine reports a trap, and the host keeps the time. */
+#define alarm(seconds)
+#define getauxval(key) 0
+static void take_over(void) {}
+static int cores(void) { return 1; }
+#else
 static void on_signal(int number) {
   static int reported;
   while (__atomic_exchange_n(&reported, 1, __ATOMIC_SEQ_CST)) pause();
@@ -99,14 +110,23 @@ static void on_signal(int number) {
   _exit(1);
 }
 
-static void catch_signals(void) {
+/* Catches signals. Whatever a library prints goes to standard error, and not among the messages. */
+static void take_over(void) {
   static char stack[1 << 16];
   static const int numbers[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGABRT, SIGALRM};
   struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_ONSTACK};
   sigfillset(&action.sa_mask);
   sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);
   for (size_t n = 0; n < sizeof numbers / sizeof *numbers; n++) sigaction(numbers[n], &action, NULL);
+  channel = dup(1);
+  dup2(2, 1);
 }
+
+static int cores(void) {
+  cpu_set_t cpus;
+  return sched_getaffinity(0, sizeof cpus, &cpus) ? 1 : CPU_COUNT(&cpus);
+}
+#endif
 
 static void on_step(void *context, size_t step) {
   current_step = step;
@@ -128,25 +148,20 @@ static void say_hello(void) {
 
 static void *open_model(const char *path, int threads) {
   struct stat status;
-  cpu_set_t cpus;
   void *model;
   int file = open(path, O_RDONLY);
   if (file < 0 || fstat(file, &status)) check("it cannot read the weights");
   void *weights = allocate(status.st_size);
   receive(file, weights, status.st_size);
   close(file);
-  if (!threads) threads = sched_getaffinity(0, sizeof cpus, &cpus) ? 1 : CPU_COUNT(&cpus);
   check(core_problem());
-  check(model_open(&model, weights, status.st_size, threads));
+  check(model_open(&model, weights, status.st_size, threads ? threads : cores()));
   model_trace(model, on_step, NULL);
   return model;
 }
 
 int main(int argc, char **argv) {
-  /* Whatever a library prints goes to standard error, and not among the messages. */
-  channel = dup(1);
-  dup2(2, 1);
-  catch_signals();
+  take_over();
   say_hello();
 
   struct header header;

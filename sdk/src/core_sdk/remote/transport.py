@@ -5,7 +5,9 @@ from __future__ import annotations
 import platform
 import shlex
 import shutil
+import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -67,7 +69,7 @@ class Transport:
 
 @dataclass(frozen=True)
 class Emulator:
-    """How qemu runs the programs of `target`.
+    """How qemu runs the programs of `target`, or wasmtime if they are WebAssembly.
 
     Dynamically linked ones need a `sysroot`, which may be /, and more folders of `libraries`. Those
     also apply when this machine can run the programs itself.
@@ -79,8 +81,16 @@ class Emulator:
     sysroot: Path | None = None
     libraries: tuple[Path, ...] = ()
 
+    @property
+    def name(self) -> str:
+        return "wasmtime" if self.arch == "wasm32" else f"qemu-{_QEMU_NAMES.get(self.arch, self.arch)}"
+
     def command(self, cpu: str = "") -> list[str]:
-        name = f"qemu-{_QEMU_NAMES.get(self.arch, self.arch)}"
+        name = self.name
+        if name == "wasmtime":
+            if not find_spec(name):
+                raise cc.DeviceError("WebAssembly runs under the package wasmtime; `pip install wasmtime`")
+            return [sys.executable, "-P", str(Path(__file__).with_name("wasi.py"))]
         if not QEMU.path.is_dir() and (found := shutil.which(f"{name}-static") or shutil.which(name)):
             program = found
         elif self.arch in _QEMU_NAMES:
@@ -132,7 +142,7 @@ def transport_for(url: str | None, emulator: Emulator) -> Transport:
         case "local" | "qemu" if parts.scheme == "qemu" or not place:
             qemu = emulator.command(place) if parts.scheme == "qemu" else []
             start = (*qemu, *emulator.loader(settings.libs))
-            name, arch = (f"qemu-{emulator.arch}", emulator.arch) if qemu else ("this machine", host)
+            name, arch = (emulator.name, emulator.arch) if qemu else ("this machine", host)
             return Transport(name, ("sh", "-c"), _local_home(), settings, arch, bool(qemu), start)
     raise cc.InputError(f"{url!r} is not a remote; write {_EXAMPLES}")
 

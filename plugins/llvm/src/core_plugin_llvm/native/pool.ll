@@ -1,4 +1,4 @@
-; Runs a table of kernels on a pool of threads. runtime.py fills in the words in capitals.
+; The pool of threads that shares a step's tasks.
 ;
 ; A step's tasks are cut into chunks, and each thread is handed a run of them in its cursor. It takes
 ; its own from the front, and then others' from the back. A step ends when its chunks are done, not
@@ -7,7 +7,7 @@
 
 ; Fields that different threads write lie in different cache lines.
 %Job = type { ptr, ptr, ptr, WORD, WORD }      ; kernel, frame, refs, tasks, chunks
-%Cursor = type { i64, ptr, WORD, WORD, [128 x i8] } ; end << 32 | next, pool, number, pthread
+%Cursor = type { i64, ptr, WORD, WORD, WORD, [128 x i8] } ; end << 32 | next, pool, number, pthread, threads
 %Pool = type {
   WORD, i32, i32, i32, [128 x i8],             ; threads, sleepers, in use, closing
   %Job, [128 x i8],
@@ -15,21 +15,6 @@
   [16 x i64], [16 x i64],                      ; mutex, condition
   [0 x %Cursor]
 }
-; The caller's frame; the addresses that kernels' arguments refer to follow it.
-%Frame = type { ptr, ptr, WORD, ptr, WORD, ptr, ptr } ; pool, steps, count, scratch, stride, clock, ticks
-%Step = type { ptr, WORD, WORD, WORD, [0 x WORD] }    ; kernel, tasks, shared, words of refs, refs
-
-declare ptr @calloc(WORD, WORD)
-declare void @free(ptr)
-declare i32 @sched_yield()
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_join(WORD, ptr)
-declare i32 @pthread_mutex_init(ptr, ptr)
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_init(ptr, ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_broadcast(ptr)
 
 ; A pool of up to %wanted threads, counting the caller's; null if there is no memory.
 define ptr @core_pool_open(WORD %wanted) nounwind {
@@ -55,6 +40,8 @@ spawn:
   %owner = getelementptr %Cursor, ptr %cursor, i32 0, i32 1
   %number = getelementptr %Cursor, ptr %cursor, i32 0, i32 2
   %thread = getelementptr %Cursor, ptr %cursor, i32 0, i32 3
+  %team = getelementptr %Cursor, ptr %cursor, i32 0, i32 4
+  store WORD %wanted, ptr %team
   store ptr %pool, ptr %owner
   store WORD %n, ptr %number
   %error = call i32 @pthread_create(ptr %thread, ptr null, ptr @worker, ptr %cursor)
@@ -88,64 +75,23 @@ done:
   ret void
 }
 
-; Runs every step. With no pool, or one that another caller has, it works alone. With a clock, it
-; calls clock(ticks, n) before step n and after the last. Setting the frame's count to 0 cancels it.
-define void @core_run(ptr %frame) nounwind {
+; Takes the pool for one run, unless there is none or another caller has it.
+define internal i1 @claim(ptr %pool) alwaysinline {
 entry:
-  %header = load %Frame, ptr %frame
-  %pool = extractvalue %Frame %header, 0
-  %steps = extractvalue %Frame %header, 1
-  %scratch = extractvalue %Frame %header, 3
-  %clock = extractvalue %Frame %header, 5
-  %ticks = extractvalue %Frame %header, 6
+  %none = icmp eq ptr %pool, null
+  br i1 %none, label %refuse, label %try
+try:
   %in.use = getelementptr %Pool, ptr %pool, i32 0, i32 2
-  %alone = icmp eq ptr %pool, null
-  br i1 %alone, label %start, label %claim
-claim:
   %before = atomicrmw xchg ptr %in.use, i32 1 acquire
   %free = icmp eq i32 %before, 0
-  br label %start
-start:
-  %pooled = phi i1 [false, %entry], [%free, %claim]
-  %timed = icmp ne ptr %clock, null
-  br label %loop
-loop:
-  %n = phi WORD [0, %start], [%next, %advance]
-  %step = phi ptr [%steps, %start], [%following, %advance]
-  br i1 %timed, label %tick, label %test
-tick:
-  call void %clock(ptr %ticks, WORD %n)
-  br label %test
-test:
-  %count = call WORD @step_count(ptr %frame)
-  %more = icmp ult WORD %n, %count
-  br i1 %more, label %launch, label %finish
-launch:
-  %fields = load { ptr, WORD, WORD, WORD }, ptr %step
-  %kernel = extractvalue { ptr, WORD, WORD, WORD } %fields, 0
-  %tasks = extractvalue { ptr, WORD, WORD, WORD } %fields, 1
-  %shared = extractvalue { ptr, WORD, WORD, WORD } %fields, 2
-  %words = extractvalue { ptr, WORD, WORD, WORD } %fields, 3
-  %refs = getelementptr %Step, ptr %step, i32 0, i32 4
-  %worthwhile = icmp ne WORD %shared, 0
-  %together = and i1 %worthwhile, %pooled
-  br i1 %together, label %parallel, label %serial
-parallel:
-  call void @share(ptr %pool, ptr %kernel, ptr %frame, ptr %refs, WORD %tasks)
-  br label %advance
-serial:
-  call void %kernel(ptr %frame, ptr %refs, ptr %scratch, WORD 0, WORD %tasks)
-  br label %advance
-advance:
-  %next = add WORD %n, 1
-  %following = getelementptr WORD, ptr %refs, WORD %words
-  br label %loop
-finish:
-  br i1 %pooled, label %release, label %done
-release:
+  ret i1 %free
+refuse:
+  ret i1 false
+}
+
+define internal void @release(ptr %pool) alwaysinline {
+  %in.use = getelementptr %Pool, ptr %pool, i32 0, i32 2
   store atomic i32 0, ptr %in.use release, align 4
-  br label %done
-done:
   ret void
 }
 
@@ -272,6 +218,9 @@ entry:
   %closing = getelementptr %Pool, ptr %pool, i32 0, i32 3
   %mutex = getelementptr %Pool, ptr %pool, i32 0, i32 9
   %condition = getelementptr %Pool, ptr %pool, i32 0, i32 10
+  %team.at = getelementptr %Cursor, ptr %cursor, i32 0, i32 4
+  %team = load WORD, ptr %team.at
+  call void @settle(WORD %team)
   br label %watch
 watch:
   %spins = phi i32 [0, %entry], [0, %work], [%spun, %idle], [0, %rise]
@@ -310,12 +259,6 @@ define internal void @wake(ptr %pool) nounwind {
   call i32 @pthread_cond_broadcast(ptr %condition)
   call i32 @pthread_mutex_unlock(ptr %mutex)
   ret void
-}
-
-define internal WORD @step_count(ptr %frame) alwaysinline {
-  %at = getelementptr %Frame, ptr %frame, i32 0, i32 2
-  %count = load atomic WORD, ptr %at monotonic, align BYTES
-  ret WORD %count
 }
 
 define internal i1 @has_work(ptr %cursor) alwaysinline {

@@ -1,0 +1,68 @@
+"""What the tests of exported models share."""
+
+import importlib.util
+import re
+import subprocess
+
+import numpy as np
+from support import random_inputs, relative_error
+
+import core_compiler as cc
+from core_compiler import ops
+
+STRICT = "cc -std=c99 -Wall -Wextra -Werror -pedantic"
+AWKWARD = 'a "name" */ \\ %s\n??/ é ${name}'
+
+
+def lookup(seed=0):
+    """A model with weights, two inputs, two outputs and a check."""
+    graph, rng = cc.Graph(), np.random.default_rng(seed)
+    x, index = graph.input(AWKWARD, (64, 96)), graph.input("index", (), "int32")
+    graph.require(ops.less(index, 64), f"no such row in {AWKWARD}")
+    y = ops.relu(x @ rng.standard_normal((96, 80), np.float32))
+    graph.output("y", y)
+    graph.output("row", ops.gather(y, index, axis=0))
+    return graph
+
+
+def run_example(command, folder, name, inputs, outputs):
+    """Gives the finished process, and the bytes of each output."""
+    paths = [folder / f"{n}.bin" for n in range(len(inputs) + outputs)]
+    for path, array in zip(paths, inputs, strict=False):
+        array.tofile(path)
+    done = subprocess.run([*command, folder / f"{name}.weights", *paths], capture_output=True, text=True)
+    return done, [np.fromfile(path, np.float32) for path in paths[len(inputs) :] if path.exists()]
+
+
+def symbols(path):
+    """The global names that an ELF file defines, and those that it needs."""
+    table = subprocess.check_output(["readelf", "-sW", path], text=True)
+    found = re.findall(r"(?:GLOBAL|WEAK) +\w+ +(\w+) (\S+)", table)
+    return {n for at, n in found if at != "UND"}, {n for at, n in found if at == "UND"}
+
+
+def check_example(command, folder, name="model"):
+    """Runs the example of an export of `lookup`."""
+    graph = lookup()
+    inputs = random_inputs(graph) | {"index": np.int32(7)}
+    done, outputs = run_example(command, folder, name, list(inputs.values()), 2)
+    assert done.returncode == 0, done.stderr
+    for found, expected in zip(outputs, graph.evaluate(inputs, wide=True), strict=True):
+        assert relative_error(found, expected.ravel()) < 1e-5
+    return done
+
+
+def program(folder, compiler, *names, flags=()):
+    """Links some of a folder's files, by default those of the example."""
+    parts = {name: (folder / name).read_bytes() for name in names or ("main.c", "model.h", "model.o")}
+    (folder / "program").write_bytes(compiler.build(parts, *flags))
+    (folder / "program").chmod(0o755)
+    return folder / "program"
+
+
+def wrapper(path):
+    """An export's Python module."""
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

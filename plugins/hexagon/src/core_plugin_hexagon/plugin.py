@@ -6,7 +6,7 @@ import core_compiler as cc
 
 from .target import HexagonOptions, describe
 
-CORE_API = (1, 1)
+CORE_API = (2, 2)
 
 _TAGS = {f"qcom/hexagon-v{n}": f"hexagon -mcpu=hexagonv{n}" for n in (66, 68, 69, 73)}
 

@@ -5,7 +5,6 @@ They leave the rest, such as floats and transposes, to the same schedules on the
 
 from __future__ import annotations
 
-from copy import copy
 from dataclasses import replace
 
 import core_compiler as cc
@@ -26,20 +25,12 @@ def _vrmpy(left: str) -> ir.Intrinsic:
 INTRINSICS = [_vrmpy("uint8"), _vrmpy("int8")]
 
 
-def _widened(w: cc.Workload, vector_bytes: int) -> cc.Workload:
-    """The same workload, on a machine whose registers are HVX's."""
-    machine = replace(w.target.machine, vector_bytes=vector_bytes, registers=28)
-    _ = w.definition  # made before the copy, so that both name the same buffers
-    wide = copy(w)
-    wide.target = replace(w.target, kind=replace(w.target.kind, describe=lambda _: machine))
-    return wide
-
-
 def _on_hvx(shared: cc.Strategy) -> cc.Strategy:
     def widened(w: cc.Workload) -> cc.Workload:
         # The general schedule gives a reduction four registers' worth of lanes.
         reduces = shared.op == cc.ANY_OP and getattr(w.definition, "reduction", None)
-        return _widened(w, VECTOR_BYTES // 4 if reduces else VECTOR_BYTES)
+        vector_bytes = VECTOR_BYTES // 4 if reduces else VECTOR_BYTES
+        return w.on(replace(w.target.machine, vector_bytes=vector_bytes, registers=28))
 
     schedule = cc.Schedule(
         shared.name.replace("cpu", "hexagon"),

@@ -83,7 +83,9 @@ def test_workers_keep_to_the_fastest_cores(tmp_path, monkeypatch, threads, allow
     assert list(map(int, check_example([example], tmp_path).stdout.split())) == masks
 
 
-@pytest.mark.parametrize("triple", ["aarch64-linux-android", pytest.param("armv7a-linux-androideabi", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "triple", ["aarch64-linux-android", pytest.param("armv7a-linux-androideabi", marks=pytest.mark.slow)]
+)
 def test_every_function_links(triple, tmp_path):
     graph = cc.Graph()
     for dtype in ("float32", "float64"):
@@ -91,7 +93,7 @@ def test_every_function_links(triple, tmp_path):
         for name in sorted(set(ir.MATH_FUNCTIONS) & set(dir(ops))):
             graph.output(f"{name} {dtype}", getattr(ops, name)(x))
         graph.output(f"both {dtype}", ops.sin(x) + ops.cos(x) + ops.power(x, x + 1))
-        graph.output(f"whole {dtype}", ops.cast(ops.div(ops.cast(x, "int64"), ops.cast(x + 2, "int64")), "float16"))
+        graph.output(f"whole {dtype}", ops.div(x.astype("int64"), (x + 2).astype("int64")).astype("float16"))
     export(graph, f"llvm -mtriple={triple}", tmp_path, link=False)
     code = {"model.o": (tmp_path / "model.o").read_bytes()}
     (tmp_path / "libmodel.so").write_bytes(android.shared_library(code, triple, "libmodel.so"))

@@ -8,7 +8,7 @@ import core_compiler as cc
 
 from .options import AclOptions
 
-CORE_API = (1, 1)
+CORE_API = (2, 2)
 
 
 def describe(options: AclOptions) -> cc.Machine:

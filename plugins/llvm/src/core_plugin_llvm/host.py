@@ -1,28 +1,18 @@
 """What the operating system says about this machine's CPU."""
 
 import ctypes
-import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import core_compiler as cc
+
 _CPUS = Path("/sys/devices/system/cpu")
 
 
-def core_count() -> int:
-    """The physical cores that this process may use: a second thread on a core adds no arithmetic."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    return len({_core_of(cpu) for cpu in os.sched_getaffinity(0)})
-
-
-@cache
-def _core_of(cpu: int) -> str:
-    with suppress(OSError):
-        return (_CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text()
-    return f"only {cpu}"
+core_count = cc.usable_cores
 
 
 def arm_features(implied: Callable[[Iterable[str]], frozenset[str]]) -> dict[str, bool]:

@@ -6,7 +6,7 @@ import core_compiler as cc
 
 from .options import LlvmOptions
 
-CORE_API = (1, 1)
+CORE_API = (2, 2)
 
 _TAGS = {
     "default": "llvm",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import subprocess
 import sys
@@ -26,8 +25,8 @@ llvm.initialize_all_asmprinters()
 
 LOCK = threading.RLock()
 """Held around each use of LLVM, whose objects are not to be shared between threads."""
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+cc.hold_during_fork(llvm.ffi.lib._lock)  # llvmlite's own, which a fork then takes after ours
+cc.hold_during_fork(LOCK)
 
 _PHONE_CPUS = re.compile(r"cortex-[ax]\d.*|c1-.*")
 """Those of them that have SVE are often sold with it switched off, as in Qualcomm's chips."""
@@ -149,7 +148,7 @@ class Toolchain:
         native = self.arch == Toolchain.host().arch
         return cc.Machine(
             name=f"{self.cpu or 'generic'} {self.triple}, LLVM {llvm.llvm_version_info[0]}",
-            cores=cores or (host.core_count() if native else 4 if self.has_threads else 1),
+            cores=cores or (cc.usable_cores() if native else 4 if self.has_threads else 1),
             features=self.features | {"hoists_masks"},
             vector_bytes=width,
             registers=registers,

@@ -45,7 +45,7 @@ def shared_library(objects: Mapping[str, bytes], triple: str, name: str) -> byte
         source = "".join(f"void {function}(void) {{}}\n" for function in functions).encode()
         flags = ("-w", "-fno-builtin", f"-Wl,-soname,{library}")
         stubs[library] = compiler.build({"stub.c": source}, *flags, output=library)
-    flags = (*PAGES, "-Wl,-z,defs", f"-Wl,-soname,{name}")
+    flags = (*PAGES, "-rtlib=compiler-rt", "-Wl,-z,defs", f"-Wl,-soname,{name}")
     return compiler.build({**objects, "note.s": _note(api_level(triple)), **stubs}, *flags, output=name)
 
 

@@ -85,6 +85,8 @@ def export(
 
     contents = {key: [memoryview(data)] for key, data in (texts | made).items()}
     contents[f"{name}.weights"] = weights
+    given = (Path(x) for x in (model, records) if isinstance(x, str | os.PathLike))
+    cc.spare(target.registry.files_of(*given), *(folder / key for key in (*contents, *earlier)))
     try:
         for key, pieces in contents.items():
             (folder / key).parent.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,9 @@ def zig(*arguments: str) -> list[str]:
     """A zig command, such as `cc`, or `clang` for its compiler with no defaults."""
     spec = find_spec("ziglang")
     if not spec or not spec.origin:
-        raise cc.DeviceError("linking for another machine needs the ziglang package; install it")
+        raise cc.DeviceError(
+            "linking needs zig; `pip install './plugins/llvm[link]'`, or `pip install ziglang`"
+        )
     return [str(Path(spec.origin).with_name("zig")), *arguments]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -72,7 +71,7 @@ class RemoteExecutable(cc.Executable):
         header = weights_header(program.plan)
         self._runner = device.link(program, header)
         self._files = (Upload([memoryview(self._runner.executable)]), Upload(weights_file(program, header)))
-        self._lock = threading.Lock()
+        self._lock = cc.Lock()
         self._session: Session | None = self._start()
 
     def _start(self) -> Session:
@@ -89,7 +88,8 @@ class RemoteExecutable(cc.Executable):
                 )
             counts = len(plan.steps), len(plan.inputs), len(plan.outputs)
             sizes = (spec.nbytes for spec in (*plan.inputs, *plan.outputs))
-            opening = words(self._runner.threads or 0, transport.settings.timeout, *counts, *sizes)
+            threads = self._runner.threads or (cc.usable_cores() if transport.is_local else 0)
+            opening = words(threads, transport.settings.timeout, *counts, *sizes)
             session.call(Kind.OPEN, [opening], [])
         except BaseException:
             session.channel.close()

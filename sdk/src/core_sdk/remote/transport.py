@@ -66,6 +66,10 @@ class Transport:
     start: tuple[str, ...] = ()
     """What comes between the user's launcher and the runner."""
 
+    @property
+    def is_local(self) -> bool:
+        return self.shell == ("sh", "-c")
+
 
 @dataclass(frozen=True)
 class Emulator:

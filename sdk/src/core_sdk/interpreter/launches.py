@@ -23,12 +23,27 @@ _PRIVATE_BYTES = 1 << 24
 def run(lowering: cc.Lowering, inputs: Mapping[str, Array]) -> list[Array]:
     """The model's outputs, as its kernels compute them."""
     graph = lowering.graph
-    arrays = {value: np.asarray(inputs[name]) for name, value in graph.inputs.items()}
-    run_groups(lowering.scheduled, arrays)
-    for holds, message in graph.checks:
-        if not arrays[holds].all():
+    results = _results(lowering, [np.asarray(inputs[name]) for name in graph.inputs])
+    for holds, (_, message) in zip(results[len(graph.outputs) :], graph.checks, strict=True):
+        if not holds.all():
             raise cc.InputError(message)
-    return [_array(value, arrays) for value in graph.outputs.values()]
+    return results[: len(graph.outputs)]
+
+
+def _results(lowering: cc.Lowering, inputs: Sequence[Array]) -> list[Array]:
+    """A region that a delegate compiles has no loop IR, so its definitions stand in."""
+    graph = lowering.graph
+    if not isinstance(lowering, cc.Placement):
+        arrays = dict(zip(graph.inputs.values(), inputs, strict=True))
+        run_groups(lowering.scheduled, arrays)
+        return [_array(value, arrays) for value in graph.results]
+    tensors = dict(enumerate(inputs))
+    for part in lowering.parts:
+        given = [tensors[n] for n in part.reads]
+        named = dict(zip(part.graph.inputs, given, strict=True))
+        results = _results(part.lowering, given) if part.lowering else part.graph.evaluate(named)
+        tensors.update(zip(part.writes, results, strict=True))
+    return [tensors[len(inputs) + n] for n in range(len(graph.results))]
 
 
 def run_groups(scheduled: Iterable[tuple[cc.Group, cc.Selection]], arrays: dict[cc.Value, Array]) -> None:
@@ -96,7 +111,7 @@ class _Run:
         written = {buffer for stmt in launch.statements for buffer in _written_by(stmt)}
         for buffer in kernel.params:
             self.memory[buffer].watch(buffer in written and kernel.tasks * kernel.threads > 1)
-        private = kernel.allocated_bytes("local") * kernel.threads + kernel.allocated_bytes("shared")
+        private = sum(x.nbytes * (1 if x.scope == "shared" else kernel.threads) for x in kernel.allocations)
         batch = max(min(_WORKERS // kernel.threads, _PRIVATE_BYTES // max(private, 1)), 1)
         groups = (x.intrinsic.collective for x in kernel.exprs if isinstance(x, ir.Call))
         batch += -batch % max(max(groups, default=1) // kernel.threads, 1)  # keeps clusters whole
@@ -110,6 +125,8 @@ class _Run:
 def _written_by(stmt: ir.Stmt) -> list[ir.Buffer]:
     if isinstance(stmt, ir.Store):
         return [stmt.buffer]
+    if isinstance(stmt, ir.Issue):
+        return [stmt.views[0].buffer]
     args = (arg for x in stmt.exprs if isinstance(x, ir.Call) for arg in x.args)
     return [arg.buffer for arg in args if isinstance(arg, ir.Address) and not arg.buffer.readonly]
 

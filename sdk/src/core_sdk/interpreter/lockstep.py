@@ -66,6 +66,8 @@ class Lockstep:
                     self.check_range(self.known[var], self.active, var.lo, var.hi, "it assumes")
             case ir.Store():
                 self.store(stmt)
+            case ir.Issue():
+                self.issue(stmt)
             case ir.For(var, start, stop, _, body):
                 first, last = self.value(start), self.value(stop)
                 for step in range(int(np.where(self.active, last - first, 0).max())):
@@ -185,6 +187,32 @@ class Lockstep:
         places, live = self.places(stmt.buffer, stmt.index, stmt.mask)
         workers, places, values = self.touched(live, places, values)
         self.memory[stmt.buffer].write(self.launch, stmt, places, workers, values)
+
+    def issue(self, stmt: ir.Issue) -> None:
+        instruction, views = stmt.instruction, stmt.views
+        starts = [self.view_starts(view) for view in views]
+        offsets = [np.tensordot(view.strides, np.indices(view.shape), 1).astype(np.int64) for view in views]
+        for row in np.flatnonzero(self.active):
+            places = [start[row] + offset for start, offset in zip(starts, offsets, strict=True)]
+            arrays = [self.memory[view.buffer].data[at] for view, at in zip(views, places, strict=True)]
+            for view, at in list(zip(views, places, strict=True))[not instruction.updates :]:
+                self.note_reads(view.buffer, at.ravel(), np.full(at.size, self.workers[row]))
+            try:
+                result = np.asarray(instruction.meaning(*arrays, **stmt.settings), arrays[0].dtype)
+                values = np.broadcast_to(result, views[0].shape).ravel()
+            except (IndexError, ValueError, TypeError, OverflowError) as error:
+                raise Fault(
+                    "intrinsic", stmt, f"the meaning of {instruction.name} failed: {error}"
+                ) from error
+            workers = np.full(values.size, self.workers[row])
+            self.memory[views[0].buffer].write(self.launch, stmt, places[0].ravel(), workers, values)
+
+    def view_starts(self, view: ir.View) -> Array:
+        """Each worker's first element of a view, once the whole view is known to be in bounds."""
+        buffer, first = view.buffer, self.value(view.start.index)
+        for end in (first, first + view.reach):
+            self.check_range(end, self.active, 0, buffer.size - 1, f"{buffer.name} has elements")
+        return np.broadcast_to(first + self.bases.get(buffer, 0), self.active.shape)[:, 0]
 
     # Intrinsics
 

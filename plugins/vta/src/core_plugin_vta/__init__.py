@@ -1,0 +1,1 @@
+"""The back end for Apache's Versatile Tensor Accelerator, in its default configuration."""

@@ -11,8 +11,9 @@ import numpy as np
 
 from ..dtypes import Array, Shape
 from ..errors import ScheduleError
-from .nodes import Address, Buffer, Expr, IndexLike
+from .nodes import Address, Expr, IndexLike
 from .statements import Stmt
+from .tensors import Buffer
 
 
 @dataclass(frozen=True, eq=False)

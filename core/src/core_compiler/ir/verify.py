@@ -7,15 +7,16 @@ and guarded accesses, is the interpreter's and the conformance suite's to find.
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..dtypes import ceil_div
+from ..dtypes import aligned, ceil_div
 from ..errors import ScheduleError, suggest
 from ..machine import Machine
-from . import Buffer, Kernel
 from .affine import lane_stride, multiple_of, terms_of
 from .instructions import COPY, FILL, MULTIPLY, Issue, View
+from .kernel import Kernel
 from .nodes import Address, Call, Const, Expr, Lane, Load, Register, Var, walk
 from .printer import format_statement
 from .statements import Allocate, Barrier, For, If, Let, Stmt, Store
+from .tensors import Buffer
 
 _PASSED = ("input", "constant", "global")
 
@@ -54,7 +55,7 @@ def peak_bytes(block: Sequence[Stmt], scope: str) -> int:
     held = peak = 0
     for stmt in block:
         if isinstance(stmt, Allocate) and stmt.buffer.scope == scope:
-            held += ceil_div(stmt.buffer.nbytes, 128) * 128
+            held += aligned(stmt.buffer.nbytes)
         peak = max(peak, held + max((peak_bytes(inner, scope) for inner in stmt.blocks), default=0))
     return peak
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 from ..errors import Error, PluginError
 from ..graph import ops
+from ..graph.graph import Graph
 from ..graph.passes import Group
-from ..graph.values import INPUT, Graph, Value, topological
+from ..graph.values import INPUT, Value, topological
 from ..history import Site
 from ..plugins.offload import Offer, Offload, RefusedError, offload_of
 from ..plugins.target import Target
@@ -47,6 +48,8 @@ def with_library(graph: Graph, target: Target) -> Graph:
 
 def ask(graph: Graph, offload: Offload, target: Target) -> tuple[list[Claim], dict[Value, str]]:
     """What the target takes, and its reason for each op that it does not."""
+    for value in graph.values():
+        tuple(map(int, value.shape))  # A run-time size raises, which has each shape compiled apart.
     values, readers = computed(graph), graph.readers()
     sole_readers = {x: value for value in values for x in value.inputs if readers[x] == 1}
     claims, reasons = [], {}

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..errors import Error, PluginError, TargetError
-from ..graph.values import Graph, Value
+from ..graph.graph import Graph
+from ..graph.values import Value
 from ..history import RegionReport
 from ..plugins.backend import Codegen, Precision
 from ..plugins.offload import AcceleratorOptions, host_of, offload_of

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import replace
 
 from ..errors import TargetError, suggest
+from ..graph.graph import Graph
 from ..graph.passes.simplify import simplify
-from ..graph.values import Graph
 from ..plugins.backend import Pass, Phase, Precision
 from ..plugins.target import Target
 

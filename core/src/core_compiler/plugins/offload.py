@@ -12,7 +12,8 @@ from ..errors import Error, TargetError
 from .target import Options, Target
 
 if TYPE_CHECKING:
-    from ..graph.values import Graph, Value
+    from ..graph.graph import Graph
+    from ..graph.values import Value
 
 
 class AcceleratorOptions(Options):

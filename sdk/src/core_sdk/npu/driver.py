@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import statistics
-import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -17,7 +16,7 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import Array
 
-_LOCK = threading.Lock()
+_LOCK = cc.Lock()
 """Two devices may be one piece of hardware, so that only one driver is called at a time."""
 
 

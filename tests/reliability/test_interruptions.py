@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 import core_compiler as cc
+from core_compiler.runtime import cache
 from core_sdk import samples
 
 MODEL = samples.encoder(8, width=16, heads=2, layers=1)
@@ -146,7 +147,8 @@ for cores in (1, 2, 3) * 2:
             print(file=process.stdin, flush=True)
         for process in (first, second):
             assert process.communicate(timeout=120) == (f"{expected}\n" * 6, "")
-    assert [result(cc.load(x)) for x in cc.cache_folder("modules").iterdir()] == [expected] * 3
+    programs = map(cache.fetch, cc.cache_folder("modules").iterdir())
+    assert [result(cc.Module(x, cc.Target.parse(x.target))) for x in programs] == [expected] * 3
 
 
 def test_a_kill_at_any_point_of_a_save_leaves_a_whole_file(path, expected):

@@ -10,7 +10,8 @@ import core_compiler as cc
 from core_compiler import ceil_div, ir
 
 from ..cfamily import CDialect, print_kernels
-from .toolchain import HostOptions, features_of, shared_library, usable_cores
+from .runtime import is_brief, serial_kernels
+from .toolchain import HostOptions, features_of, shared_library
 
 LIBRARY = "model.so"
 
@@ -31,7 +32,7 @@ class CCodegen(cc.Codegen):
         link: Sequence[str] = (),
     ) -> None:
         self.dialect = dialect or CDialect()
-        self.files = (Path(__file__).with_name("runner.c"), *files)
+        self.files = tuple(files)
         self.flags = flags
         self.link = link
 
@@ -41,7 +42,7 @@ class CCodegen(cc.Codegen):
     def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         if not isinstance(target.options, HostOptions):
             raise cc.PluginError(f"the options of {target.kind.name} must extend HostOptions")
-        parts = min(2 * usable_cores(), ceil_div(len(kernels), 4))
+        parts = min(2 * cc.usable_cores(), ceil_div(len(kernels), 4)) or 1
         sources = {f"kernels{n}.c": print_kernels(kernels[n::parts], self.dialect) for n in range(parts)}
         sources |= {path.name: path.read_text() for path in self.files}
         features = target.machine.features
@@ -49,4 +50,6 @@ class CCodegen(cc.Codegen):
         flags += ["-mprefer-vector-width=512"] * ("avx512f" in features)
         library = shared_library(sources, flags, [*self.link, "-lm"])
         needs = sorted(features_of(target.options.march))
-        return cc.Artifact({LIBRARY: library}, {"system": platform.machine(), "features": needs})
+        info: dict[str, object] = {"system": platform.machine(), "features": needs}
+        info |= {"serial": serial_kernels(kernels), "brief": is_brief(kernels, plan)}
+        return cc.Artifact({LIBRARY: library}, info)

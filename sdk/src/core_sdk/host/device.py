@@ -6,29 +6,46 @@ import _ctypes
 import ctypes
 import platform
 import tempfile
-import threading
-import time
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-import numpy as np
-
 import core_compiler as cc
-from core_compiler import Array
 
 from .codegen import LIBRARY
-from .toolchain import features_of, usable_cores
+from .executable import NativeExecutable, Runtime
+from .runtime import native_source, step_table
+from .toolchain import features_of, shared_library
+from .transcription import transcribe
 
-_STEP = [(name, np.int64) for name in ("kernel", "first_arg", "tasks", "claimed", "done", "finished_ns")]
-"""`Step` in runner.c."""
+_LAUNCHER = """
+#include <stdint.h>
+
+static inline void core_pause(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
+/* Calls a kernel of `CDialect`. `refs` are its address, a count, and each argument's slot and offset. */
+void core_launch(char **frame, uintptr_t *refs, void *scratch, uintptr_t first, uintptr_t stop) {
+  void *args[refs[1] + 1];
+  for (uintptr_t n = 0; n < refs[1]; n++) args[n] = frame[refs[2 * n + 2]] + refs[2 * n + 3];
+  ((void (*)(void *const *, int64_t, int64_t))refs[0])(args, first, stop);
+}
+"""
+_LOCK = cc.Lock()
 
 
 class HostDevice(cc.Device):
     """This machine's processor."""
 
     def __init__(self, target: cc.Target) -> None:
-        self.threads = min(target.machine.cores, usable_cores())
+        self.threads = min(target.machine.cores, cc.usable_cores())
         self.description = f"this {platform.machine()} processor, {self.threads} thread(s)"
 
     def load(self, program: cc.Program) -> cc.Executable:
@@ -42,55 +59,41 @@ class HostDevice(cc.Device):
         return HostExecutable(program, self.threads)
 
 
-class HostExecutable(cc.Executable):
-    """One native call runs the whole plan, with the GIL released."""
+class HostExecutable(NativeExecutable):
+    """Runs take turns, so a library that the kernels call need not be re-entrant."""
 
     def __init__(self, program: cc.Program, threads: int) -> None:
-        self.program = program
-        self.threads = threads
-        plan = program.plan
-        self._library = library = _open(program.artifact.files[LIBRARY])
+        library = _open(program.artifact.files[LIBRARY])
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
-        library.core_run.argtypes = [ctypes.c_void_p, ctypes.c_int64] * 2
-        library.core_run.restype = None
-        self._arena = cc.aligned_empty(plan.arena_bytes)
-        self._lock = threading.Lock()
+        with _LOCK:
+            runtime = _runtime()
+        serial = program.artifact.info.get("serial", ())
+        constants = [x.ctypes.data for x in program.constants]
+        launcher, words = runtime.address_of("core_launch"), []
+        for step in program.plan.steps:
+            _, tasks, shared, _, *refs = step_table(replace(program.plan, steps=(step,)), serial, constants)
+            refs = [_address(library, step.kernel), len(step.args), *refs]
+            words += [launcher, tasks, shared, len(refs), *refs]
+        super().__init__(program, runtime, list(map(int, words)), threads)
+        self._lock = cc.Lock()
 
-        self._steps = np.zeros(len(plan.steps), _STEP)
-        refs: list[cc.Ref] = []
-        for row, step in zip(self._steps, plan.steps, strict=True):
-            row["kernel"] = ctypes.cast(library[step.kernel], ctypes.c_void_p).value or 0
-            row["first_arg"], row["tasks"] = len(refs), step.tasks
-            refs += step.args
-        self._args = np.zeros(len(refs), np.uintp)
-        self._varying = []
-        """The arguments that change from run to run, each with its input or output."""
-        for number, ref in enumerate(refs):
-            if ref.space == "arena":
-                self._args[number] = self._arena.ctypes.data + ref.at
-            elif ref.space == "constant":
-                self._args[number] = program.constants[ref.at].ctypes.data
-            else:
-                self._varying.append((number, ref.at + len(plan.inputs) * (ref.space == "output")))
-
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._run(inputs)[0]
-
-    def profile(self, inputs: Sequence[Array], repeats: int) -> list[float]:
-        spans = [self._run(inputs)[1:] for _ in range(repeats)]
-        times = [np.diff(steps["finished_ns"], prepend=start) for start, steps in spans]
-        return [max(float(ns), 0.0) / 1e9 for ns in np.median(times, axis=0)]
-
-    def _run(self, inputs: Sequence[Array]) -> tuple[list[Array], int, Array]:
-        outputs = [np.empty(x.shape, x.dtype.numpy) for x in self.program.plan.outputs]
-        addresses = [array.ctypes.data for array in (*inputs, *outputs)]
-        steps = self._steps.copy()
+    def run(self, inputs: Sequence[cc.Array]) -> list[cc.Array]:
         with self._lock:
-            for number, which in self._varying:
-                self._args[number] = addresses[which]
-            start = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-            self._library.core_run(steps.ctypes.data, len(steps), self._args.ctypes.data, self.threads)
-        return outputs, start, steps
+            return super().run(inputs)
+
+
+@cache
+def _runtime() -> Runtime:
+    """In a library of its own, since its threads outlive any model's."""
+    bits, parts = 8 * ctypes.sizeof(ctypes.c_void_p), ("runtime", "pool", "posix", "any_cores")
+    module = "".join(native_source(part, bits, "call void @core_pause()") for part in parts)
+    source = _LAUNCHER + transcribe(module + Runtime.clock_source())
+    library = _open(shared_library({"runtime.c": source}, ["-O2", "-fno-strict-aliasing", "-w"], []))
+    return Runtime(lambda name: _address(library, name))
+
+
+def _address(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
 def _open(image: bytes) -> ctypes.CDLL:

@@ -24,10 +24,6 @@ class HostOptions(cc.Options):
     """Threads to run on; by default, one for each core that this process may use."""
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def describe_host(options: HostOptions) -> cc.Machine:
     """The machine that the C compiler sees for `options.march`."""
     features = features_of(options.march)
@@ -36,7 +32,7 @@ def describe_host(options: HostOptions) -> cc.Machine:
     version = _macros()["__VERSION__"].strip('"')
     return cc.Machine(
         name=f"{options.march}, C compiler {version}",
-        cores=options.num_cores or usable_cores(),
+        cores=options.num_cores or cc.usable_cores(),
         features=features,
         vector_bytes=vector_bytes,
         registers=16 if x86 and vector_bytes < 64 else 32,
@@ -57,7 +53,7 @@ def _macros(*flags: str) -> dict[str, str]:
 
 def shared_library(sources: Mapping[str, str], flags: Sequence[str], link: Sequence[str]) -> bytes:
     """Compiles named C files, several at once, and links them. Headers are only written out."""
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(usable_cores()) as pool:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(cc.usable_cores()) as pool:
         for name, text in sources.items():
             Path(folder, name).write_text(text)
         units = [name for name in sources if name.endswith(".c")]

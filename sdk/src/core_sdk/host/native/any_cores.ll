@@ -1,0 +1,3 @@
+; The system chooses where a worker runs.
+
+define internal void @settle(WORD %threads) alwaysinline { ret void }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnx.defs import onnx_opset_version
@@ -13,15 +13,16 @@ from .operators.ragged import Ragged
 from .protos import DTYPES, MAX_DEPTH, TOO_DEEP, Body, Node, Parser, Port, load, opsets_of
 from .schemas import has_function, schema_of
 from .scope import MAX_NODES, TOO_MANY, Call, Scope
+from .seeds import add_seed
 from .table import OPERATORS
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 
 class Model(cc.Traceable):
-    def __init__(self, source: object) -> None:
+    def __init__(self, source: object, given: Container[str] = ()) -> None:
         proto, path = load(source)
-        parser = Parser(path)
+        parser = Parser(path, given)
         self.body, self.opsets = parser.graph(proto.graph), opsets_of(proto)
         self.functions = {(f.domain, f.name, f.overload): parser.function(f) for f in proto.functions}
         problems = {f"the type {name}": users for name, users in parser.unsupported.items()}
@@ -34,6 +35,7 @@ class Model(cc.Traceable):
             raise cc.ModelError("\n".join([f"{path or 'the model'} uses what is not supported:", *lines]))
         if self._size(self.body, {}) > MAX_NODES:
             raise cc.ModelError(TOO_MANY)
+        add_seed(self.body, self.functions)
         for ports in (self.body.inputs, self.body.outputs):
             if len({port.name for port in ports}) < len(ports):
                 raise cc.ModelError("two of the model's inputs, or of its outputs, have one name")

@@ -53,8 +53,18 @@ from .elementwise import (
     tanh,
     where,
 )
-from .movement import broadcast, concat, gather, gather_elements, pad, reshape, strided_slice, transpose
-from .procedures import argsort, scan, scatter, suppress
+from .movement import (
+    broadcast,
+    concat,
+    gather,
+    gather_elements,
+    pad,
+    position,
+    reshape,
+    strided_slice,
+    transpose,
+)
+from .procedures import argsort, scan, scatter, suppress, too_close
 from .reductions import arg_reduce, normalize, reduce, softmax
 
 __all__ = [
@@ -63,7 +73,7 @@ __all__ = [
     "broadcast_index", "cast", "ceil", "concat", "conv", "copy", "cos", "cosh", "div", "equal",
     "erf", "exp", "expm1", "floor", "gather", "gather_elements", "gelu", "invert", "less",
     "less_equal", "log", "log1p", "matmul", "maximum", "minimum", "mod", "mul", "negate",
-    "normalize", "pad", "pool", "power", "reduce", "relu", "rem", "reshape", "rint", "scan",
+    "normalize", "pad", "pool", "position", "power", "reduce", "relu", "rem", "reshape", "rint", "scan",
     "scatter", "shift_left", "shift_right", "sigmoid", "sin", "sinh", "softmax", "sqrt",
-    "strided_slice", "sub", "suppress", "tan", "tanh", "transpose", "where",
+    "strided_slice", "sub", "suppress", "tan", "tanh", "too_close", "transpose", "where",
 ]  # fmt: skip

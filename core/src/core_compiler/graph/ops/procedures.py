@@ -161,6 +161,14 @@ def _merge(
             k.set(i, ir.where(from_right, i, i + 1))
 
 
+def too_close(a: list[Expr], b: list[Expr], overlap: Expr) -> Expr:
+    """Whether two boxes' intersection over union exceeds `overlap`."""
+    high, wide = (ir.minimum(a[n + 2], b[n + 2]) - ir.maximum(a[n], b[n]) for n in (0, 1))
+    first, second = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
+    common = high * wide
+    return (high > 0) & (wide > 0) & (common / (first + second - common) > overlap)
+
+
 @primitive(Role.OPAQUE)
 def suppress(boxes: Tensor, counts: Tensor, overlap: Tensor, *, limit: int) -> Procedure:
     """Greedy non-maximum suppression of the first `counts` [B] of each row of `boxes` [B, N, 4].
@@ -172,12 +180,6 @@ def suppress(boxes: Tensor, counts: Tensor, overlap: Tensor, *, limit: int) -> P
     require(counts.shape == boxes.shape[:1] and not overlap.shape, "each row needs a count")
     rows, extent, _ = boxes.shape
 
-    def too_close(a: list[Expr], b: list[Expr]) -> Expr:
-        high, wide = (ir.minimum(a[n + 2], b[n + 2]) - ir.maximum(a[n], b[n]) for n in (0, 1))
-        first, second = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
-        common = high * wide
-        return (high > 0) & (wide > 0) & (common / (first + second - common) > overlap[()])
-
     def build(k: Builder, out: Buffer) -> None:
         for (row,) in k.parallel(rows):
             kept = k.register(0)
@@ -186,7 +188,7 @@ def suppress(boxes: Tensor, counts: Tensor, overlap: Tensor, *, limit: int) -> P
                 for j in k.range(k.assume(ir.where(alive, kept, 0), 0, limit)):
                     with k.when(alive):
                         other = k.let(out[row, j].cast(DType.INDEX))
-                        k.set(alive, ~too_close(box, [boxes[row, other, n] for n in range(4)]))
+                        k.set(alive, ~too_close(box, [boxes[row, other, n] for n in range(4)], overlap[()]))
                 with k.when(alive):
                     k.store(out, (row, kept), i.cast(DType.INT64))
                     k.set(kept, kept + 1)

@@ -25,6 +25,7 @@ from .arith import (
     where,
 )
 from .builder import Builder
+from .halves import half_bits, half_value
 from .instructions import COPY, FILL, MULTIPLY, Instruction, Issue, View
 from .kernel import Kernel
 from .meaning import MATH_FUNCTIONS, OPERATIONS, perform
@@ -70,8 +71,8 @@ __all__ = [
     "Index", "IndexLike", "Instruction", "Intrinsic", "Issue", "Kernel", "Lane", "Let", "Load",
     "Operand", "Prefetch", "Register", "Shuffle", "Stmt", "Store", "Tensor", "Var", "View", "alignment",
     "as_expr", "as_index", "binary", "bind", "bitcast", "clamp", "const", "counters", "fma",
-    "fold_lanes", "format_statement", "guard", "inside", "is_const", "join", "lane", "lane_stride",
-    "lanes_of", "masked", "maximum", "minimum", "multiple_of", "parse_type", "peak_bytes", "perform",
-    "ravel", "rewrite", "shuffle", "splat", "statements", "terms_of", "unary", "unravel", "verify",
-    "walk", "where",
+    "fold_lanes", "format_statement", "guard", "half_bits", "half_value", "inside", "is_const", "join",
+    "lane", "lane_stride", "lanes_of", "masked", "maximum", "minimum", "multiple_of", "parse_type",
+    "peak_bytes", "perform", "ravel", "rewrite", "shuffle", "splat", "statements", "terms_of", "unary",
+    "unravel", "verify", "walk", "where",
 ]  # fmt: skip

@@ -263,13 +263,14 @@ def rewrite(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
     def visit(x: Expr) -> Expr:
         if x not in done:
             args = tuple(map(visit, x.args))
-            done[x] = change(x if args == x.args else _rebuild(x, args))
+            done[x] = change(x if args == x.args else rebuilt(x, args))
         return done[x]
 
     return visit(root)
 
 
-def _rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
+def rebuilt(x: Expr, args: tuple[Expr, ...]) -> Expr:
+    """`x` with other operands."""
     match x:
         case Affine():
             return affine.linear(zip(args, x.factors, strict=True), x.offset)

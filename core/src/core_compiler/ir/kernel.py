@@ -50,9 +50,13 @@ class Kernel:
         """Whether 32 bits can hold every index."""
         known = [x for x in self.exprs if x.dtype is DType.INDEX and isinstance(x, Affine | Apply)]
         # An index of unknown range comes from data or a register, and addresses some buffer.
-        extents = [max(-x.lo, x.hi) for x in known if max(-x.lo, x.hi) < 2**62]
-        extents += [self.tasks * self.threads, *(buffer.size for buffer in self.params)]
-        return bool(max(extents) < 2**31)
+        wide = {x for x in known if max(-x.lo - 1, x.hi) >= 2**31 and max(-x.lo, x.hi) < 2**62}
+        # So does one that adds to a word of data, unless something needs more than its low bits.
+        if wide and all(any(arg.hi - arg.lo >= 2**31 - 1 for arg in x.args) for x in wide):
+            exact = {arg for x in self.exprs if not _takes_low_bits(x) for arg in x.args}
+            exact.update(x for s in statements(self.body) if not isinstance(s, Store) for x in s.exprs)
+            wide &= exact
+        return not wide and max([self.tasks * self.threads, *(b.size for b in self.params)]) < 2**31
 
     def allocated_bytes(self, scope: str) -> int:
         """The size of all "local" or all "shared" buffers, each aligned."""
@@ -68,3 +72,8 @@ class Kernel:
 
 # Until the last modules import these from their new homes.
 vars(sys.modules[Stmt.__module__]).update(Kernel=Kernel)
+
+
+def _takes_low_bits(x: Expr) -> bool:
+    is_cut = isinstance(x, Apply) and x.op == "cast" and x.dtype.is_integer and x.dtype.size <= 4
+    return is_cut or isinstance(x, Load)

@@ -52,11 +52,19 @@ class Buffer(Tensor):
     machine's scratchpads.
     """
 
+    view_of: Buffer | None = None
+    """The buffer whose memory this one sees as words, on a machine that lacks that one's type."""
+
     def __init__(self, name: str, shape: Iterable[int], dtype: DType | str, scope: str) -> None:
         self.name = name
         self.shape = tuple(shape)
         self.dtype = DType(dtype)
         self.scope = scope
+
+    @property
+    def base(self) -> Buffer:
+        """The buffer that owns the memory."""
+        return self.view_of or self
 
     @property
     def readonly(self) -> bool:

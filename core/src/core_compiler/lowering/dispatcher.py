@@ -12,6 +12,7 @@ from .. import ir
 from ..errors import Error, PluginError, ScheduleError
 from ..runtime.program import Fate
 from .default_schedule import default
+from .limits import fit
 from .strategy import ANY_OP, Config, Schedule, Strategy
 from .workload import Workload
 
@@ -91,7 +92,7 @@ def build_kernels(workload: Workload, schedule: Schedule, config: Config) -> lis
     for number, buffer in enumerate(buffers):
         if repeats[buffer.name] > 1:
             buffer.name = f"{buffer.name.partition('_')[0]}_{number}"
-    return [ir.bind(kernel, machine) for kernel in kernels]
+    return fit(kernels, workload)
 
 
 def dispatch(

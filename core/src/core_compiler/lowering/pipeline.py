@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias, TypeVar
 
-from ..errors import KernelRejectedError, ModelError, TargetError
+from ..errors import KernelRejectedError, ModelError, ScheduleError, TargetError
 from ..graph import ops
 from ..graph.graph import Graph
 from ..graph.passes import Group, fuse, lay_out, simplify
@@ -22,6 +22,7 @@ from ..plugins.target import Target
 from ..runtime.program import GroupReport, Plan, Program, Report
 from .claims import with_library
 from .dispatcher import Choice, Selection, dispatch
+from .limits import most_inputs, nest_concats
 from .planning import Packer, pack_weights, plan
 from .rewriting import run_passes
 from .workload import Workload
@@ -43,7 +44,7 @@ def optimize(graph: Graph, target: Target, precision: Precision | None = None) -
 def finish(graph: Graph, target: Target, precision: Precision | None) -> Graph:
     """The passes that follow placement."""
     graph = run_passes("partition", graph, target, precision)
-    return simplify(run_passes("lower", graph, target, precision))
+    return nest_concats(simplify(run_passes("lower", graph, target, precision)), target.machine)
 
 
 def _own_results(graph: Graph) -> Graph:
@@ -84,15 +85,31 @@ class Lowering:
         self.graph = _own_results(self.graph)
         self._rejected: defaultdict[str, list[tuple[Choice, str]]] = defaultdict(list)
         self._names = 0
-        selections: dict[Hashable, Selection] = {}
-        self.scheduled = []
-        for group in self.groups or fuse(self.graph):
-            if group.root.size:
-                workload = Workload(group, self.target)
-                identity = (workload.key, *(member.op for member in group.members))
-                if identity not in selections:
-                    selections[identity] = self._select(workload)
-                self.scheduled.append((group, selections[identity]))
+        self._selected: dict[Hashable, Selection] = {}
+        self._schedule()
+
+    def _schedule(self) -> None:
+        """Selects kernels for each group. One that no schedule can build is cut in two, and so on."""
+        stored: set[Value] = set()
+        while True:
+            self.scheduled, cuts = [], set()
+            for group in self.groups or fuse(self.graph, most_inputs(self.target.machine), stored):
+                try:
+                    self.scheduled += [(group, self._selection(group))] if group.root.size else []
+                except ScheduleError:
+                    if self.groups or len(group.members) == 1:
+                        raise
+                    cuts.add(group.members[len(group.members) // 2 - 1])
+            if not cuts:
+                return
+            stored |= cuts
+
+    def _selection(self, group: Group) -> Selection:
+        workload = Workload(group, self.target)
+        identity = (workload.key, *(member.op for member in group.members))
+        if identity not in self._selected:
+            self._selected[identity] = self._select(workload)
+        return self._selected[identity]
 
     @property
     def selections(self) -> list[Selection]:
@@ -118,7 +135,7 @@ class Lowering:
         """The program, through the target's code generator or another."""
         codegen = codegen or self.target.registry.codegen(self.target)
         while True:
-            layout, weights = plan(self.graph, self.scheduled)
+            layout, weights = plan(self.graph, self.scheduled, self.target.machine)
             self._check_size(layout)
             report = self.report()
             packed = partial(pack, weights) if codegen.may_reject else _begun(partial(pack, weights))
@@ -134,14 +151,13 @@ class Lowering:
     def _reschedule(self, rejection: KernelRejectedError) -> None:
         (old,) = (s for s in self.selections if any(kernel.name == rejection.kernel for kernel in s.kernels))
         self._rejected[old.workload.key].append((Choice(old.candidate.name, old.config), rejection.reason))
-        new = self._select(old.workload)
-        self.scheduled = [
-            (group, new if selection is old else selection) for group, selection in self.scheduled
-        ]
+        self._selected = {identity: x for identity, x in self._selected.items() if x is not old}
+        self._schedule()
 
     def _check_size(self, layout: Plan) -> None:
         machine = self.target.machine
-        sizes = [layout.arena_bytes, *layout.constants, *(x.nbytes for x in layout.inputs + layout.outputs)]
+        arena = map(len, layout.allocations) if machine.separate_buffers else [layout.arena_bytes]
+        sizes = [0, *arena, *layout.constants, *(x.nbytes for x in layout.inputs + layout.outputs)]
         for what, used, limit in (
             ("in one buffer", max(sizes), machine.max_buffer_bytes),
             ("in all", sum(sizes), machine.max_total_bytes),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -16,37 +14,10 @@ from ..graph.graph import Graph
 from ..graph.passes import Group
 from ..graph.values import Value, topological
 from ..ir import Buffer
+from ..machine import Machine
 from ..runtime.program import Plan, Ref, Step, TensorSpec
+from .arenas import Life, arrange
 from .dispatcher import Selection
-
-
-class Arena:
-    """A first-fit allocator of offsets."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._holes: list[tuple[int, int]] = []
-
-    def take(self, nbytes: int) -> int:
-        nbytes = aligned(nbytes)
-        for number, (start, stop) in enumerate(self._holes):
-            if stop - start >= nbytes or stop == self.size:
-                self._holes[number : number + 1] = [(start + nbytes, stop)] * (start + nbytes < stop)
-                break
-        else:
-            start = self.size
-        self.size = max(self.size, start + nbytes)
-        return start
-
-    def release(self, start: int, nbytes: int) -> None:
-        stop = start + aligned(nbytes)
-        at = bisect.bisect(self._holes, (start, stop))
-        if at < len(self._holes) and self._holes[at][0] == stop:
-            stop = self._holes.pop(at)[1]
-        if at and self._holes[at - 1][1] == start:
-            at -= 1
-            start = self._holes.pop(at)[0]
-        self._holes.insert(at, (start, stop))
 
 
 @dataclass(frozen=True)
@@ -100,7 +71,9 @@ def _leaves(buffer: Buffer) -> list[Buffer]:
     return [] if isinstance(buffer, Table) else [buffer]
 
 
-def plan(graph: Graph, scheduled: Sequence[tuple[Group, Selection]]) -> tuple[Plan, list[Weight]]:
+def plan(
+    graph: Graph, scheduled: Sequence[tuple[Group, Selection]], machine: Machine
+) -> tuple[Plan, list[Weight]]:
     """The plan for running the groups in order, and how to make each of its constants."""
     refs: dict[Hashable, Ref] = {v: Ref("input", n, v.nbytes) for n, v in enumerate(graph.inputs.values())}
     refs |= {value: Ref("output", n, value.nbytes) for n, value in enumerate(graph.results)}
@@ -112,7 +85,7 @@ def plan(graph: Graph, scheduled: Sequence[tuple[Group, Selection]]) -> tuple[Pl
         values[selection.workload.output] = group.root
         for kernel in selection.kernels:
             uses: list[tuple[Hashable, int]] = []
-            for buffer in kernel.params:
+            for buffer in (param.base for param in kernel.params):
                 name: Hashable = values.get(buffer) or (group, buffer)
                 if buffer.scope == "constant":
                     weight = Weight(buffer, tuple((leaf, values[leaf]) for leaf in _leaves(buffer)))
@@ -123,17 +96,14 @@ def plan(graph: Graph, scheduled: Sequence[tuple[Group, Selection]]) -> tuple[Pl
                 uses.append((name, buffer.nbytes))
             launches.append((kernel, uses))
 
-    last_use = {name: number for number, (_, uses) in enumerate(launches) for name, _ in uses}
-    dying: defaultdict[int, list[Ref]] = defaultdict(list)
-    arena, steps = Arena(), []
-    for number, (kernel, uses) in enumerate(launches):
+    lives: dict[Hashable, Life] = {}
+    for number, (_, uses) in enumerate(launches):
         for name, nbytes in uses:
             if name not in refs:
-                refs[name] = Ref("arena", arena.take(max(nbytes, 1)), nbytes)
-                dying[last_use[name]].append(refs[name])
-        steps.append(Step(kernel.name, tuple(refs[name] for name, _ in uses), kernel.tasks, kernel.threads))
-        for ref in dying.pop(number, []):
-            arena.release(ref.at, max(ref.nbytes, 1))
+                lives[name] = Life(nbytes, lives[name].first if name in lives else number, number)
+    offsets, arena_bytes = arrange(list(lives.values()), machine)
+    refs |= {name: Ref("arena", at, lives[name].nbytes) for name, at in zip(lives, offsets, strict=True)}
+    steps = [Step(k.name, tuple(refs[name] for name, _ in uses), k.tasks, k.threads) for k, uses in launches]
 
     names = [*graph.outputs, *(f"check {n}" for n in range(len(graph.checks)))]
     return Plan(
@@ -142,7 +112,7 @@ def plan(graph: Graph, scheduled: Sequence[tuple[Group, Selection]]) -> tuple[Pl
             TensorSpec(name, v.shape, v.dtype) for name, v in zip(names, graph.results, strict=True)
         ),
         constants=tuple(weight.buffer.nbytes for weight in weights),
-        arena_bytes=arena.size,
+        arena_bytes=arena_bytes,
         steps=tuple(steps),
         checks=tuple(message for _, message in graph.checks),
     ), weights

@@ -58,6 +58,17 @@ class Plan:
     regions: tuple[Region, ...] = ()
     """Stand in place of the steps. The core runs such a plan, and no device is given one."""
 
+    @property
+    def allocations(self) -> list[range]:
+        """The parts of the arena that no argument crosses, in order. A device may allocate each apart."""
+        parts: list[range] = []
+        for _, at, nbytes in sorted(
+            {ref for step in self.steps for ref in step.args if ref.space == "arena"}
+        ):
+            last = parts.pop() if parts and at < parts[-1].stop else range(at, at)
+            parts.append(range(last.start, max(last.stop, at + max(nbytes, 1))))
+        return parts
+
 
 @dataclass(frozen=True)
 class Region:

@@ -54,24 +54,9 @@ APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "erf": erf, "ta
 
 def from_half(x: Expr) -> Expr:
     """A float16 or bfloat16 as float32, by integer arithmetic."""
-    bits = ir.bitcast(x, "uint16").cast("uint32")
-    if x.dtype is DType.BFLOAT16:
-        return ir.bitcast(bits << 16, "float32")
-    magnitude = (bits & 0x7FFF) << 13
-    finite = ir.bitcast(ir.bitcast(magnitude, "float32") * 2.0**112, "uint32")
-    unsigned = ir.where(magnitude >= 0x7C00 << 13, magnitude | 0x7F80_0000, finite)
-    return ir.bitcast(unsigned | (bits & 0x8000) << 16, "float32")
+    return ir.half_value(ir.bitcast(x, "uint16").cast("uint32"), x.dtype)
 
 
 def to_half(x: Expr, dtype: DType) -> Expr:
     """A float32 as the nearest float16 or bfloat16, ties to even, by integer arithmetic."""
-    bits = ir.bitcast(x, "uint32")
-    if dtype is DType.BFLOAT16:
-        result = ir.where(x.ne(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    else:
-        size, magnitude = ir.unary("fabs", x), bits & 0x7FFF_FFFF
-        normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
-        subnormal = ir.bitcast(size + 0.5, "uint32") - 0x3F00_0000
-        finite = ir.where(size < 2.0**-14, subnormal, ir.minimum(normal, 0x7C00))
-        result = ir.where(x.ne(x), 0x7E00, finite) | (bits >> 16 & 0x8000)
-    return ir.bitcast(result.cast("uint16"), dtype)
+    return ir.bitcast(ir.half_bits(x, dtype).cast("uint16"), dtype)

@@ -2,7 +2,8 @@
 
 Only the plan changes, so this works through any code generator and device. Each buffer gets a place
 of its own in the arena, between guard bands. A first step fills the arena from the host, with the
-inputs and elsewhere poison, and a last one copies all of it back.
+inputs and elsewhere poison, and a last one copies all of it back. On a machine with separate buffers,
+each place is filled and copied by itself.
 """
 
 from __future__ import annotations
@@ -45,20 +46,25 @@ class Probe(cc.Codegen):
 
     def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         self.slots: dict[Hashable, _Slot] = {}
-        self.ordinary_plan, self.size = plan, _GUARD
+        self.ordinary_plan, self.machine, self.size = plan, target.machine, 0
+        self.pieces: list[cc.Ref] = []
         steps = []
         for step, (group, names) in zip(plan.steps, self._launches(), strict=True):
             args = (self._place(*use, group) for use in zip(names, step.args, strict=True))
             steps.append(replace(step, args=tuple(args)))
-        copy = _copier(self.size, target.machine)
-        host_in, arena, host_out = (cc.Ref(space, 0, self.size) for space in ("input", "arena", "output"))
-        fill, dump = (
-            cc.Step(copy.name, args, copy.tasks, copy.threads)
-            for args in ((host_in, arena), (arena, host_out))
-        )
-        image = (cc.TensorSpec("arena", (self.size // 4,), cc.DType.UINT32),)
-        self.plan = cc.Plan(image, image, plan.constants, self.size, (fill, *steps, dump))
-        self.kernels = [copy, *kernels]
+        if not (self.pieces and self.machine.separate_buffers):
+            self.size += _GUARD
+            self.pieces = [cc.Ref("arena", 0, self.size)]
+        copiers = {nbytes: _copier(nbytes, self.machine) for nbytes in {x.nbytes for x in self.pieces}}
+        fills, dumps = [], []
+        for number, piece in enumerate(self.pieces):
+            copy = copiers[piece.nbytes]
+            host_in, host_out = (cc.Ref(space, number, piece.nbytes) for space in ("input", "output"))
+            fills.append(cc.Step(copy.name, (host_in, piece), copy.tasks, copy.threads))
+            dumps.append(cc.Step(copy.name, (piece, host_out), copy.tasks, copy.threads))
+        images = tuple(cc.TensorSpec(f"at {x.at}", (x.nbytes // 4,), cc.DType.UINT32) for x in self.pieces)
+        self.plan = cc.Plan(images, images, plan.constants, self.size, (*fills, *steps, *dumps))
+        self.kernels = [*copiers.values(), *kernels]
         return self.codegen.build(self.kernels, self.plan, target)
 
     def _launches(self) -> Iterator[tuple[cc.Group, list[Hashable]]]:
@@ -68,14 +74,19 @@ class Probe(cc.Codegen):
             values = {buffer: inputs[n] for buffer, n in workload.buffers.items()}
             values[workload.output] = group.root
             for kernel in selection.kernels:
-                yield group, [values.get(buffer) or (group, buffer) for buffer in kernel.params]
+                yield group, [values.get(x.base) or (group, x.base) for x in kernel.params]
 
     def _place(self, name: Hashable, ref: cc.Ref, group: cc.Group) -> cc.Ref:
         if ref.space == "constant":
             return ref
         if name not in self.slots:
-            self.slots[name] = _Slot(self.size, ref.nbytes, None if ref.space == "input" else group)
-            self.size += cc.aligned(ref.nbytes) + 2 * _GUARD
+            guard = max(_GUARD, self.machine.alignment)
+            room = cc.aligned(ref.nbytes, max(cc.ALIGNMENT, self.machine.alignment)) + 2 * guard
+            if self.machine.separate_buffers:  # Few sizes need few kernels to copy them.
+                room = max(min(1 << (room - 1).bit_length(), self.machine.max_buffer_bytes), room)
+            self.slots[name] = _Slot(self.size + guard, ref.nbytes, None if ref.space == "input" else group)
+            self.pieces.append(cc.Ref("arena", self.size, room))
+            self.size += room
         return cc.Ref("arena", self.slots[name].start, ref.nbytes)
 
     def run(self, device: cc.Device, inputs: Mapping[str, Array]) -> None:
@@ -86,8 +97,8 @@ class Probe(cc.Codegen):
         for value, array in self.given.items():
             if value in self.slots:
                 self.before[self.slots[value].span] = np.ravel(array).view(np.uint8)
-        (image,) = device.load(self.program).run([self.before.view(np.uint32).copy()])
-        self.after = np.asarray(image).view(np.uint8)
+        images = [self.before[at : at + nbytes].view(np.uint32).copy() for _, at, nbytes in self.pieces]
+        self.after = np.concatenate(device.load(self.program).run(images)).view(np.uint8)
 
     def array(self, value: cc.Value) -> Array:
         """The value, as the device has it."""
@@ -105,8 +116,9 @@ class Probe(cc.Codegen):
 
     def overruns(self) -> Iterator[tuple[cc.Group | cc.Value, str]]:
         """Each group beside whose buffers a guard has changed, and each input that was written."""
+        word = 4 if self.machine.missing_dtypes & {"uint8", "uint16"} else 1
         for name, slot in self.slots.items():
-            guards = np.r_[-_GUARD:0, slot.nbytes : slot.nbytes + _GUARD]
+            guards = np.r_[-_GUARD:0, cc.aligned(slot.nbytes, word) : slot.nbytes + _GUARD]
             stray = guards[self.after[slot.start + guards] != self.before[slot.start + guards]]
             if slot.writer is None:
                 changed = stray.size or not np.array_equal(self.after[slot.span], self.before[slot.span])
@@ -131,5 +143,5 @@ def _copier(nbytes: int, machine: cc.Machine) -> ir.Kernel:
         for word in k.range(_WORDS):
             k.store(out, (row, word), source[row, word])
     (kernel,) = k.finish()
-    kernel.name = "k_probe_copy"
+    kernel.name = f"k_probe_copy_{nbytes}"
     return ir.bind(kernel, machine)

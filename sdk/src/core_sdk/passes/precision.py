@@ -75,8 +75,6 @@ def narrow(graph: cc.Graph, target: cc.Target, precision: cc.Precision | None) -
     if precision is None:
         return graph
     half, machine = _HALVES[precision], target.machine
-    if half in machine.missing_dtypes:
-        raise cc.TargetError(f"{target} cannot store {half}; leave out precision={precision!r}")
     products = {value: _factors(value, machine, half) for value in graph.values()}
     stored = _stored_in_half(graph, machine, products)
     new: dict[Value, Value] = {}

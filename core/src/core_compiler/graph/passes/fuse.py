@@ -7,6 +7,7 @@ the anchor is evaluated in its loads, and what lies after it in its store.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from .. import ops
 from ..compute import strides_of
 from ..graph import Graph
 from ..values import INPUT, Role, Value
+from .simplify import scalar
 
 _MAX_OPS = 48
 """Bounds the size of a kernel's expressions."""
@@ -62,16 +64,20 @@ class _Read(NamedTuple):
         return next((step.op.role for step in self.route if step.op.role in _LEADERS), None)
 
 
-def fuse(graph: Graph) -> list[Group]:
-    """The groups, in an order in which they can run."""
+def fuse(graph: Graph, most_inputs: int | None = None, stored: Set[Value] = frozenset()) -> list[Group]:
+    """The groups, in an order in which they can run.
+
+    None grows to read more than `most_inputs` buffers, and each value of `stored` is the root of one.
+    """
     computed = [value for value in graph.values() if not value.is_constant and value.op is not INPUT]
-    results = set(graph.results)
+    results = {*graph.results, *stored}
     riders = _riders(computed, graph)
     reads: defaultdict[Value, set[_Read]] = defaultdict(set)
     groups = []
     for value in reversed(computed):
         wanted = reads.pop(value, set())
-        if value in results or not _joins(value, wanted, value in riders):
+        joins = value not in results and _joins(value, wanted, value in riders)
+        if not joins or (most_inputs and any(_crowds(value, x.group, most_inputs) for x in wanted)):
             groups.append(Group(value, value))
             wanted = {_Read(groups[-1], (), False)}
         for group in {read.group for read in wanted}:
@@ -105,6 +111,13 @@ def _joins(value: Value, reads: set[_Read], rides: bool) -> bool:
     if role in _LEADERS or rides:
         return read.one_to_one and read.group.anchor.op.role not in _LEADERS
     return not read.repeatedly and read.leader is not Role.ANCHOR
+
+
+def _crowds(value: Value, group: Group, most: int) -> bool:
+    """Whether the group would read too many buffers if it computed `value`."""
+    if sum(len(member.inputs) for member in (value, *group.members)) <= most:
+        return False
+    return sum(scalar(x) is None for x in {*group.inputs, *value.inputs} - {value}) > most
 
 
 def _riders(computed: list[Value], graph: Graph) -> set[Value]:

@@ -183,11 +183,12 @@ def test_a_device_that_reuses_its_outputs_is_caught(install):
         conformance.check("planted", only=["device.results*"])
 
 
-def test_a_schedule_that_no_case_reaches_is_reported(install, monkeypatch):
+def test_a_target_fails_if_no_case_reaches_its_own_code(install, monkeypatch):
     monkeypatch.setattr(conformance.suite, "CASES", conformance.CASES[:1])
     install(plugin(cc.Schedule("matmul.planted", race), check=lambda _: "never"))
     outcome = conformance.run("planted", device=False)
-    assert outcome.ok and outcome.unreached == ["matmul.planted"]
+    assert outcome.unreached == ["matmul.planted"]
+    assert [failure.case for failure in outcome.failures] == ["reach"]
 
 
 def test_a_module_is_refused_by_a_processor_without_its_features(install):

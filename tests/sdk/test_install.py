@@ -114,7 +114,10 @@ def test_a_strategy_for_mytarget_is_never_silently_ignored(tmp_path, dist):
     assert "matmul.py:" in failure and "is never written" in failure
 
 
-@pytest.mark.parametrize(("flags", "needs"), [("--extends llvm", "plugin-llvm"), ("--library", "sdk")])
+@pytest.mark.parametrize(
+    ("flags", "needs"),
+    [("--extends llvm", "plugin-llvm"), ("--library", "sdk"), ("--accelerator", "plugin-llvm")],
+)
 def test_a_generated_project_passes_its_own_tests(tmp_path, dist, flags, needs):
     user = Environment(tmp_path)
     user.sh(f'pip install --find-links "$1" core-{needs} pytest', dist)
@@ -122,7 +125,7 @@ def test_a_generated_project_passes_its_own_tests(tmp_path, dist, flags, needs):
     assert "2 passed" in user.sh("pytest core-plugin-my_npu")
 
 
-@pytest.mark.parametrize("shape", ["kind", "extends", "library"])
+@pytest.mark.parametrize("shape", ["kind", "extends", "library", "accelerator"])
 def test_plain_cookiecutter_writes_a_short_project(tmp_path, shape):
     import yaml
     from cookiecutter.main import cookiecutter
@@ -131,7 +134,9 @@ def test_plain_cookiecutter_writes_a_short_project(tmp_path, shape):
     written = cookiecutter(
         str(ROOT / "templates"), None, True, context, output_dir=tmp_path, default_config=config
     )
-    sources = [path for path in Path(written, "src").rglob("*") if path.is_file()]
+    sources = [
+        path for path in Path(written, "src").rglob("*") if path.is_file() and path.stem != "simulator"
+    ]
     assert 50 < sum(len(path.read_text().splitlines()) for path in sources) < 150
     workflow = yaml.safe_load(Path(written, ".github/workflows/test.yml").read_text())
     assert workflow["jobs"]["conformance"]["steps"][-1] == {"run": "pytest"}

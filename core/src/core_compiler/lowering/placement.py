@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from ..errors import Error, PluginError, TargetError
 from ..graph.graph import Graph
 from ..graph.values import Value
-from ..history import RegionReport
+from ..history import History, RegionReport
 from ..plugins.backend import Codegen, Precision
 from ..plugins.offload import AcceleratorOptions, host_of, offload_of
 from ..plugins.target import Target
@@ -68,7 +68,7 @@ class Placement(Lowering):
     def build(self, codegen: Codegen | None = None, pack: Packer = pack_weights) -> Program:
         if codegen:
             raise TargetError(f"this needs one code generator, and {self.target.kind.name} also has a host")
-        programs = [x.lowering.build(pack=pack) if x.lowering else self._delegated(x) for x in self.parts]
+        programs = [self.program_of(part, pack) for part in self.parts]
         regions = [
             Region(x.name, program.target, program.plan, program.report, x.reads, x.writes)
             for x, program in zip(self.parts, programs, strict=True)
@@ -78,6 +78,14 @@ class Placement(Lowering):
 
     def report(self) -> Report:
         return self.build().report
+
+    @staticmethod
+    def survey(graph: Graph, target: Target) -> History:
+        """Where each op of an optimised graph would run, without scheduling any."""
+        return placed(graph, target)[0].history
+
+    def program_of(self, part: Part, pack: Packer = pack_weights) -> Program:
+        return part.lowering.build(pack=pack) if part.lowering else self._delegated(part)
 
     def _delegated(self, part: Part) -> Program:
         assert self._delegate

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import pydantic
 
 from ..errors import Error, TargetError
-from .target import Options, Target
+from .kinds import Options
+from .target import Target
 
 if TYPE_CHECKING:
     from ..graph.graph import Graph

@@ -20,7 +20,7 @@ from .assembler import VtaDriver
 class Library(VtaDriver):
     def __init__(self, path: str) -> None:
         self.description, self._log = f"VTA, through {path}", tempfile.TemporaryFile()  # noqa: SIM115
-        command = [sys.executable, "-I", Path(__file__).with_name("worker.py")]
+        command = [sys.executable, "-I", str(Path(__file__).with_name("worker.py"))]
         pipe = subprocess.PIPE
         self._worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
         weakref.finalize(self, _stop, self._worker, self._log, os.getpid())

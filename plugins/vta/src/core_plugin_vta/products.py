@@ -49,7 +49,7 @@ def _joined(x: Value, weights: Value, *, product: npu.Product) -> Value:
             parts, starts=(number, 0, 0, 0, 0), steps=(1,) * 5, shape=(1, *product.result)
         )
         signed = ops.bitcast(plane, dtype=DType.INT8) if number == count - 1 else plane
-        return ops.cast(signed, dtype=DType.INT32) * 256**number
+        return ops.mul(ops.cast(signed, dtype=DType.INT32), 256**number)
 
     return ops.reshape(sum(map(part, range(1, count)), part(0)), shape=product.result)
 

@@ -74,6 +74,7 @@ def _serve(driver: _Driver) -> None:
     os.dup2(2, 1)  # What the library prints is no answer.
     with suppress(EOFError):
         while request := pickle.load(sys.stdin.buffer):
+            answer: tuple[object, str | None]
             try:
                 answer = getattr(driver, request[0])(*request[1:]), None
             except OSError as error:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import core_compiler as cc
 
-_HOOKS = ("targets", "strategies", "schedules", "intrinsics", "passes", "frontends")
+_HOOKS = ("targets", "strategies", "schedules", "intrinsics", "passes", "offloads", "frontends")
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,7 @@ def _unmatched(registry: cc.Registry) -> Iterator[Finding]:
         *((p, f"the schedule {x.name}", key) for p, (key, x) in registry.collect("schedules")),
         *((p, f"the intrinsic {x.name}", x.key) for p, x in registry.collect("intrinsics")),
         *((p, f"the pass {x.name}", x.key) for p, x in registry.collect("passes") if x.key),
+        *((p, "an offload", x.key) for p, x in registry.collect("offloads")),
     ]
     for plugin, what, key in keyed:
         # The SDK's portable schedules wait for a target that has their key.

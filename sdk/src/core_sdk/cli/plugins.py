@@ -81,13 +81,18 @@ def new_target(
     library: Annotated[
         bool, typer.Option("--library", help="Hands chosen ops to a vendor's C library.")
     ] = False,
+    accelerator: Annotated[
+        bool, typer.Option("--accelerator", help="Runs quantised layers on a matrix unit beside a host.")
+    ] = False,
 ) -> None:
     """Write a working plugin for a new target into ./core-plugin-NAME."""
     from .scaffold import scaffold
 
-    if extends and library:
-        raise typer.BadParameter("choose --extends or --library, not both")
-    folder = scaffold(name, "extends" if extends else "library" if library else "kind", Path())
+    flags = {"extends": extends, "library": library, "accelerator": accelerator}
+    shapes = [shape for shape, given in flags.items() if given] or ["kind"]
+    if len(shapes) > 1:
+        raise typer.BadParameter(f"choose --{shapes[0]} or --{shapes[1]}, not both")
+    folder = scaffold(name, shapes[0], Path())
     print(f"Wrote {folder}. Next:\n  pip install -e {shlex.quote(f'./{folder}')}\n  sdk test {name}")
 
 

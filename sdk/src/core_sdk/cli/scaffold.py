@@ -3,7 +3,6 @@
 import re
 import tempfile
 from pathlib import Path
-from typing import Literal
 
 from cookiecutter.main import cookiecutter
 
@@ -12,8 +11,11 @@ import core_compiler as cc
 TEMPLATE = Path(__file__).parents[1] / "templates"
 
 
-def scaffold(name: str, shape: Literal["kind", "extends", "library"], parent: Path) -> Path:
-    """The new folder, `parent/core-plugin-NAME`. It appears whole or not at all."""
+def scaffold(name: str, shape: str, parent: Path) -> Path:
+    """The new folder, `parent/core-plugin-NAME`. It appears whole or not at all.
+
+    `shape` is one of those in the template's cookiecutter.json.
+    """
     if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name) or len(name) > 40:
         raise cc.TargetError(
             f"{name!r} cannot name a target; use up to 40 lower-case letters and digits, "

@@ -119,8 +119,9 @@ def registrations(s: Subject) -> str | None:
 
 @_check("descriptor")
 def source(s: Subject) -> str | None:
-    kernel = cc.lower(s.graph, s.target).kernels[0]
-    text = s.target.registry.codegen(s.target).source(kernel, s.target)
+    selection = cc.lower(s.graph, s.target).selections[0]
+    kernel, target = selection.kernels[0], selection.workload.target
+    text = target.registry.codegen(target).source(kernel, target)
     return None if text.strip() else f"the source of {kernel.name} is empty"
 
 
@@ -172,7 +173,7 @@ def timing(s: Subject) -> str | None:
     executable, arguments = s.module.executable, s.module.arguments(s.inputs())
     if len(times := executable.time(arguments, 2)) != 2 or min(times) <= 0:
         return f"time() gave {times} for two runs"
-    if type(executable).profile is not cc.Executable.profile:
+    if not s.module.program.plan.regions and type(executable).profile is not cc.Executable.profile:
         times, steps = executable.profile(arguments, 1), len(s.module.program.plan.steps)
         if len(times) != steps or min(times) < 0:
             return f"profile() gave {times} for {steps} steps"

@@ -17,12 +17,18 @@ from core_compiler import Array, ir
 
 from .. import interpreter
 from ..checking.probe import Probe
-from . import trials
+from . import drawn, own, trials
 from .case import Case, Sample
 from .catalogue import CASES
 from .contract import CHECKS, Subject
 from .outcome import Failure, Outcome
 from .trials import Batch, Trial
+
+_THREADS = "device.own_code_under_threads"
+_ENOUGH = 32
+"""Cases are drawn until so many reach the target's own code."""
+_TOGETHER = 8
+"""Cases in the module that runs under threads."""
 
 
 def run(
@@ -46,8 +52,8 @@ def run(
     """
     target = cc.Target.parse(target)
     suite = _Suite(target, target.registry.device(target, remote) if device else None, remote, seed)
-    cases = [*CASES, *extra]
-    names = [*CHECKS, *(case.name for case in cases)]
+    cases, draws = [*CASES, *extra], list(drawn.cases())
+    names = [*CHECKS, _THREADS, *(case.name for case in (*cases, *draws))]
     for pattern in only:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise cc.InputError(f"no case matches {pattern!r}. {cc.suggest(pattern, names)}")
@@ -55,20 +61,31 @@ def run(
     if schedule is None:
         suite.run_checks([name for name in CHECKS if name in wanted])
 
+    hosted, own_schedules = bool(cc.host_of(target)), own.schedules(target)
     chosen = (c for c in cases if c.name in wanted and (thorough or not c.thorough or c.name in only))
-    natural = list(suite.prepare(chosen))
-    if schedule is None:
-        planned = [*natural, *trials.sampled(natural, seed, thorough=thorough)]
-    elif not (planned := [x for t in natural for x in trials.forced(t, schedule, config)]):
-        raise cc.InputError(f"none of these cases can run as {schedule}({config or ''})")
-    done = 0
-    for batch in trials.batches(planned):
-        progress(done, len(planned))
-        suite.run_batch(batch)
-        done += len(batch.trials)
+    samples = list(suite.samples(chosen))
+    reaching = list(suite.reaching(samples)) if hosted or own_schedules else []
+    if hosted or own_schedules or only:
+        more = suite.samples(case for case in draws if case.name in wanted)
+        room = None if thorough else max(_ENOUGH - len(reaching), _ENOUGH * hosted)
+        found = list(islice(suite.reaching(more) if hosted or own_schedules else more, room))
+        samples, reaching = [*samples, *found], [*found, *reaching]
+    if hosted:
+        suite.run_hosted(reaching, schedule, config, thorough, progress)
+    else:
+        suite.run_trials(samples, schedule, config, thorough, progress)
+
+    if schedule is None and _THREADS in wanted and (hosted or own_schedules) and suite.outcome.ok:
+        suite.run_threads(reaching or list(islice(suite.reaching(suite.samples(draws)), _TOGETHER)))
     if not only and schedule is None:
         offered = {x.name for _, x in target.registry.collect("strategies") if x.key in target.keys}
         suite.outcome.unreached = sorted(offered - suite.outcome.schedules.keys())
+        if (hosted or own_schedules) and not reaching and suite.outcome.ok:
+            advice = "`sdk explain` gives the refusals; conformance.check(extra=) adds cases of your own"
+            problem = f"no case reached the target's own code, so that none of it was tested\n{advice}"
+            suite.outcome.failures.append(
+                Failure("reach", problem, (), shlex.join(["sdk", "test", str(target)]))
+            )
     return suite.outcome
 
 
@@ -133,18 +150,92 @@ class _Suite:
                 except Exception as error:
                     self.record(name, _told(error))
 
-    def prepare(self, cases: Iterable[Case]) -> Iterator[Trial]:
+    def samples(self, cases: Iterable[Case]) -> Iterator[Sample]:
         for case in cases:
-            sample, machine = Sample(case, self.seed), self.target.machine
-            if not case.applies(machine):
-                continue
-            if sample.dtypes & machine.missing_dtypes:
-                self.outcome.inapplicable.append(case.name)
-                continue
+            if case.applies(self.target.machine):
+                sample = Sample(case, self.seed)
+                if sample.dtypes & self.target.machine.missing_dtypes:
+                    self.outcome.inapplicable.append(case.name)
+                else:
+                    yield sample
+
+    def reaching(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Those that reach the target's own code. One that makes it raise has reached it too."""
+        for sample in samples:
             try:
-                yield trials.natural(sample, self.target)
+                reached = own.reaches(sample, self.target)
+            except Exception:
+                reached = True
+            if reached:
+                yield sample
+
+    def run_trials(
+        self,
+        samples: Iterable[Sample],
+        schedule: str | None,
+        config: cc.Config | None,
+        thorough: bool,
+        progress: Callable[[int, int], None],
+    ) -> None:
+        natural = []
+        for sample in samples:
+            try:
+                natural.append(trials.natural(sample, self.target))
             except Exception as error:
-                self.record(case.name, _told(error))
+                self.record(sample.case.name, _told(error))
+        if schedule is None:
+            planned = [*natural, *trials.sampled(natural, self.seed, thorough=thorough)]
+        elif not (planned := [x for t in natural for x in trials.forced(t, schedule, config)]):
+            raise cc.InputError(f"none of these cases can run as {schedule}({config or ''})")
+        done = 0
+        for batch in trials.batches(planned):
+            progress(done, len(planned))
+            self.run_batch(batch)
+            done += len(batch.trials)
+
+    def run_hosted(
+        self,
+        samples: Sequence[Sample],
+        schedule: str | None,
+        config: cc.Config | None,
+        thorough: bool,
+        progress: Callable[[int, int], None],
+    ) -> None:
+        """The cases that an accelerator takes some of. The others would test only its host."""
+        if schedule and schedule not in (known := own.schedules(self.target)):
+            raise cc.InputError(f"the target has no schedule {schedule!r}. {cc.suggest(schedule, known)}")
+
+        def attempt(some: Sequence[Sample], target: cc.Target, rank: int) -> None:
+            selections: list[cc.Selection] = []
+            try:
+                placement = own.place(some, target, rank, schedule, config)
+                selections = [x for x in placement.selections if x.workload.target is target]
+                problems = own.judge(some, placement, self.device)
+            except Exception as error:
+                problems = [_told(error)]
+            if any(problems) and len(some) > 1:
+                known = len(self.outcome.failures)
+                attempt(some[: len(some) // 2], target, rank)
+                attempt(some[len(some) // 2 :], target, rank)
+                if len(self.outcome.failures) == known:
+                    together = ", ".join(sample.case.name for sample in some)
+                    self.record("*", f"only in one module with {together}: {next(filter(None, problems))}")
+                return
+            for sample, problem in zip(some, problems, strict=True):
+                self.record(sample.case.name, problem, None, selections if sample is some[0] else ())
+
+        variants = list(own.variants(self.target, every=thorough or bool(schedule and not config)))
+        for number, (target, rank) in enumerate(variants):
+            for start in range(0, len(samples), _ENOUGH):
+                progress(number * len(samples) + start, len(variants) * len(samples))
+                attempt(samples[start : start + _ENOUGH], target, rank)
+
+    def run_threads(self, samples: Sequence[Sample]) -> None:
+        if self.device and samples:
+            try:
+                self.record(_THREADS, own.under_threads(samples[:_TOGETHER], self.target, self.remote))
+            except Exception as error:
+                self.record(_THREADS, _told(error))
 
     def run_batch(self, batch: Batch) -> None:
         """A program that cannot be built or run is halved, until the trial at fault stands alone."""
@@ -165,13 +256,7 @@ class _Suite:
             self.record(entry.trial.sample.case.name, problem, entry.trial.choice, selections)
 
     def _judge(self, batch: Batch) -> list[tuple[_Entry, str | None]]:
-        graph = cc.Graph()
-        inputs: dict[str, Array] = {}
-        for number, trial in enumerate(batch.trials):
-            sample = trial.sample
-            graph.inputs |= {f"{number}.{name}": x for name, x in sample.graph.inputs.items()}
-            inputs |= {f"{number}.{name}": array for name, array in sample.inputs.items()}
-            graph.output(str(number), sample.graph.outputs["y"])
+        graph, inputs = own.joined(trial.sample for trial in batch.trials)
         target = trials.target_for(batch.trials[0].sample.case, self.target)
         lowering = cc.lower(graph, target, choose=lambda w: batch.choices.get(w.key))
 
@@ -216,6 +301,7 @@ def _mistake(workload: cc.Workload, schedule: cc.Schedule, config: cc.Config) ->
     """What the verifier has against a configuration, other than that it is too big."""
     most, machine = sys.maxsize, replace(workload.target.machine, missing_dtypes=frozenset())
     roomy = replace(machine, max_threads=most, shared_bytes=most, local_bytes=most)
+    roomy = replace(roomy, scratchpads=dict.fromkeys(machine.scratchpads, most))
     k = ir.Builder(workload.target.intrinsics)
     try:
         schedule.build(k, workload, **config)

@@ -20,6 +20,9 @@ class Chain:
         self.offer = offer
 
     def peek(self, op: cc.Op) -> Value | None:
+        """The next op, if it is this one and reads the chain first. Reshapes on the way are taken."""
+        while self.offer.next and self.offer.next.op is ops.reshape:
+            self.offer.extend()
         last, reader = self.offer.members[-1], self.offer.next
         fits = reader and reader.op is op and reader.inputs[0] is last and reader.shape == last.shape
         return reader if fits else None
@@ -31,8 +34,11 @@ class Chain:
     def per_channel(self, op: cc.Op) -> Array | None:
         """Takes an op whose other operand is a constant for each channel, and gives that."""
         if (reader := self.peek(op)) and (operand := reader.inputs[1]).is_constant:
-            if operand.size in (1, *operand.shape[-1:]):
-                return np.broadcast_to(operand.array().ravel(), self.offer.extend().shape[-1:])
+            channels = self.offer.value.shape[-1]
+            last = (n for n, m in zip(operand.shape[::-1], reader.shape[::-1], strict=False) if m > 1)
+            if operand.size == 1 or operand.size == next(last) == channels:
+                self.offer.extend()
+                return np.broadcast_to(operand.array().ravel(), channels)
         return None
 
     def number(self, op: cc.Op, least: float = -math.inf) -> float | None:
@@ -116,7 +122,7 @@ class Layer:
             offer.require(not fill, "the padding is not zero")
             return layer
         offer.require(x.dtype.limits[0] <= fill <= x.dtype.limits[1], f"the padding is not a {x.dtype}")
-        layer = replace(layer, input_zero=int(fill), weights_zero=_weights_zero(Chain(offer)))
+        layer = replace(layer, input_zero=int(fill), weights_zero=_weights_zero(offer))
         return replace(layer, bias=-layer.offset)
 
     @classmethod
@@ -126,11 +132,12 @@ class Layer:
         if layer.dtype.is_float:
             bias = chain.per_channel(ops.add)
             layer = layer if bias is None else replace(layer, bias=bias)
-            return replace(layer, bounds=chain.bounds()) if activation else layer
+            layer = replace(layer, bounds=chain.bounds()) if activation else layer
+            return replace(layer, shape=offer.members[-1].shape)
         offer.require({layer.x.dtype, layer.weights.dtype} <= {*BYTES}, "its integers are wider than 8 bits")
         while (addend := chain.per_channel(ops.add)) is not None:
             layer = replace(layer, bias=layer.bias + addend)
-        return _requantised(layer, chain)
+        return replace(_requantised(layer, chain), shape=offer.members[-1].shape)
 
 
 def planar(offer: cc.Offer, window: ops.Window) -> tuple[cc.Shape, ops.Window]:
@@ -144,10 +151,12 @@ def planar(offer: cc.Offer, window: ops.Window) -> tuple[cc.Shape, ops.Window]:
     return (x.shape[0], 1, *x.shape[1:]), ops.Window(*flat)
 
 
-def _weights_zero(chain: Chain) -> int:
+def _weights_zero(offer: cc.Offer) -> int:
     """Takes `value - zero * (the sum of the inputs under each window)`, and gives that zero."""
-    value, reader = chain.offer.value, chain.peek(ops.sub)
-    if not reader or (offset := reader.inputs[1]).op is not ops.mul:
+    value, reader = offer.value, offer.next
+    if not reader or reader.op is not ops.sub or reader.shape != value.shape:
+        return 0
+    if (offset := reader.inputs[1]).op is not ops.mul:
         return 0
     (sums, factor), (x, weights) = offset.inputs, value.inputs
     if value.op is ops.conv:
@@ -160,7 +169,7 @@ def _weights_zero(chain: Chain) -> int:
     zero, (least, greatest) = cc.scalar(factor), weights.dtype.limits
     if not alike or zero is None or not least <= zero <= greatest:
         return 0
-    chain.take(ops.sub)
+    offer.extend()
     return int(zero)
 
 
@@ -173,7 +182,7 @@ def _requantised(layer: Layer, chain: Chain) -> Layer:
     require(scale is not None and chain.take(ops.rint), unfit)
     assert scale is not None
     zero = chain.number(ops.add) or 0
-    low, high = chain.bounds(*(np.rint(np.float32(clip) / step) + zero).tolist())
+    low, high = chain.bounds(*(np.rint(np.array(clip, np.float32) / step) + zero).tolist())
     result = chain.take(ops.cast, *BYTES)
     require(
         result and result.dtype.limits[0] <= min(low, zero) <= max(high, zero) <= result.dtype.limits[1],

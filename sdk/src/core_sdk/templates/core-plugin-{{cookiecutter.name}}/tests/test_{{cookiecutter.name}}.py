@@ -9,6 +9,17 @@ def test_conformance():
     assert "matmul.{{ cookiecutter.name }}" in outcome.schedules
 
 
+{% if cookiecutter.shape == "accelerator" -%}
+def test_it_takes_a_quantised_layer():
+    weights = np.arange(64 * 64).reshape(64, 64).astype(np.int8)
+    graph = cc.Graph()
+    sums = cc.ops.cast(graph.input("x", (64, 64), "int8") @ weights, dtype="float32")
+    steps = cc.ops.minimum(cc.ops.maximum(cc.ops.rint(sums * 0.5), 0.0), 127.0)
+    graph.output("y", cc.ops.cast(steps, dtype="int8"))
+    module = cc.compile(graph, "{{ cookiecutter.name }}")
+    assert "100.0% of the multiply-accumulates are offloaded" in module.explain()
+    np.testing.assert_array_equal(module.run({"x": 2 * np.eye(64, dtype=np.int8)})[0], weights.clip(0))
+{%- else -%}
 def test_its_own_matmul_wins_dispatch():
     weights = np.arange(48, dtype=np.float32).reshape(3, 16)
     graph = cc.Graph()
@@ -16,3 +27,4 @@ def test_its_own_matmul_wins_dispatch():
     module = cc.compile(graph, "{{ cookiecutter.name }}")
     assert "runs matmul.{{ cookiecutter.name }}(" in module.explain()
     np.testing.assert_array_equal(module.run({"x": np.eye(3, dtype=np.float32)})[0], weights)
+{%- endif %}

@@ -16,7 +16,7 @@ jobs:
           pip install pytest .
           "git+${CORE:?set the repository variable CORE_REPOSITORY}#subdirectory=core"
           "git+$CORE#subdirectory=sdk"
-{%- if cookiecutter.shape == "extends" %}
+{%- if cookiecutter.shape in ("extends", "accelerator") %}
           "git+$CORE#subdirectory=plugins/llvm"
 {%- endif %}
       - run: sdk doctor

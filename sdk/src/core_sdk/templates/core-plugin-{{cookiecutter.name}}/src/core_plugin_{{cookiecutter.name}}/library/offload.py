@@ -9,16 +9,14 @@ GEMM = cc.Op("{{ cookiecutter.name }}_gemm", ops.matmul.define, cc.Role.OPAQUE)
 ROWS = 16  # for each call; the calls run in parallel
 
 
-def partition(graph: cc.Graph, target: cc.Target, precision: cc.Precision | None) -> cc.Graph:
-    return graph.rewrite(lambda value, _: _offloaded(value))
-
-
-def _offloaded(value: cc.Value) -> cc.Value | None:
+def take(offer: cc.Offer) -> cc.Value | str:
+    """Is asked about each op. A reason leaves it to generated code, and shows in `sdk explain`."""
+    value = offer.value
     if value.op is not ops.matmul:
-        return None
+        return "the library has only products"
     a, b = value.inputs
-    if a.dtype != "float32" or b.dtype != "float32" or b.rank != 2 or not b.size:
-        return None
+    if a.dtype != "float32" or b.dtype != "float32" or b.rank != 2:
+        return "the library multiplies float32 by one matrix"
     rows = ops.reshape(a, shape=(a.size // b.shape[0], b.shape[0]))
     return ops.reshape(GEMM(rows, b), shape=value.shape)
 

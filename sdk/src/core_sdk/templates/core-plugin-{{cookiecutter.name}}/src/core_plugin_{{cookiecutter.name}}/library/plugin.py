@@ -7,7 +7,7 @@ from pathlib import Path
 import core_compiler as cc
 from core_sdk import host
 
-CORE_API = (1, 1)
+CORE_API = (2, 2)
 NAME = "{{ cookiecutter.name }}"
 
 
@@ -18,10 +18,10 @@ def targets() -> list[cc.TargetKind]:
 
 
 @cc.hookimpl
-def passes() -> list[cc.Pass]:
-    from .offload import partition
+def offloads() -> list[cc.Offload]:
+    from .offload import take
 
-    return [cc.Pass(f"partition.{NAME}", "partition", partition, key=NAME)]
+    return [cc.Offload(NAME, take)]
 
 
 @cc.hookimpl

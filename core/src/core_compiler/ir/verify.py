@@ -45,7 +45,7 @@ def verify(kernel: Kernel, machine: Machine) -> None:
     ):
         if used > limit:
             raise ScheduleError(f"the kernel needs {used} {what}, and the machine allows {limit}")
-    if lacking := {x.dtype for x in kernel.exprs} & machine.missing_dtypes:
+    if lacking := {x.dtype for x in kernel.exprs} & machine.refused_dtypes:
         raise ScheduleError(f"the machine has no {' or '.join(sorted(lacking))}")
     _Verifier(kernel, machine).block(kernel.body, certain=True, uniform=kernel.thread is not None)
 

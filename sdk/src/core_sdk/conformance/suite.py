@@ -154,7 +154,7 @@ class _Suite:
         for case in cases:
             if case.applies(self.target.machine):
                 sample = Sample(case, self.seed)
-                if sample.dtypes & self.target.machine.missing_dtypes:
+                if sample.dtypes & self.target.machine.refused_dtypes:
                     self.outcome.inapplicable.append(case.name)
                 else:
                     yield sample

@@ -76,7 +76,11 @@ def run_kernels(
     known = dict(contents)
     evaluator = cc.Evaluator(contents)
     for kernel in kernels:
-        known |= {b: evaluator.read(b) for b in kernel.params if b.readonly and b not in known}
+        known |= {
+            b: _seen_as(b, evaluator.read(b.base)) for b in kernel.params if b.readonly and b not in known
+        }
+    views = {b.base: b for kernel in kernels for b in kernel.params}
+    results = [views.get(b, b) for b in results]
     first = _Run(kernels, known, results, _POISONS[0])
     if first.suspects or not all(memory.written.all() for memory in first.results):
         second = _Run(kernels, known, results, _POISONS[1])
@@ -87,7 +91,14 @@ def run_kernels(
                 raise Fault("unwritten", _last_write(kernels, one.buffer), f"{problem} ({count})")
             if not np.array_equal(one.bits, other.bits):
                 raise _blame(first.suspects or second.suspects, _last_write(kernels, one.buffer))
-    return [memory.data.reshape(memory.buffer.shape) for memory in first.results]
+    return [_seen_as(memory.buffer.base, memory.data) for memory in first.results]
+
+
+def _seen_as(buffer: ir.Buffer, data: Array) -> Array:
+    """The same memory as the elements of `buffer`, where one is the other packed in words."""
+    raw = data.reshape(-1).view(np.uint8)[: buffer.nbytes]
+    padded = raw if raw.size == buffer.nbytes else np.pad(raw, (0, buffer.nbytes - raw.size))
+    return padded.view(buffer.dtype.numpy).reshape(buffer.shape)
 
 
 class _Run:

@@ -93,7 +93,8 @@ def test_every_function_links(triple, tmp_path):
         for name in sorted(set(ir.MATH_FUNCTIONS) & set(dir(ops))):
             graph.output(f"{name} {dtype}", getattr(ops, name)(x))
         graph.output(f"both {dtype}", ops.sin(x) + ops.cos(x) + ops.power(x, x + 1))
-        graph.output(f"whole {dtype}", ops.div(x.astype("int64"), (x + 2).astype("int64")).astype("float16"))
+        a, b = (ops.cast(y, dtype="int64") for y in (x, x + 2))
+        graph.output(f"whole {dtype}", ops.cast(ops.div(a, b), dtype="float16"))
     export(graph, f"llvm -mtriple={triple}", tmp_path, link=False)
     code = {"model.o": (tmp_path / "model.o").read_bytes()}
     (tmp_path / "libmodel.so").write_bytes(android.shared_library(code, triple, "libmodel.so"))

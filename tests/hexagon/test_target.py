@@ -1,9 +1,11 @@
 """The target's options, its limits, and the conformance suite."""
 
+import numpy as np
 import pytest
 
 import core_compiler as cc
 from core_compiler import ops
+from core_plugin_llvm.toolchain import _known_names
 from core_sdk import cli, conformance
 
 FLOATS = "hexagon -mcpu=hexagonv68 -mattr=+hvx-qfloat"
@@ -30,9 +32,21 @@ def test_sdk_test_passes(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["hexagon", "hexagon -mattr=-hvx", "qcom/hexagon-v73"])
+@pytest.mark.parametrize(
+    "target", ["hexagon", "hexagon -mattr=-hvx", *(f"qcom/hexagon-v{n}" for n in (73, 81))]
+)
 def test_the_thorough_suite_passes(target):
     conformance.check(target, thorough=target == "hexagon")
+
+
+def test_every_version_that_llvm_knows_compiles():
+    graph = cc.Graph()
+    graph.output("y", graph.input("a", (8, 16), "uint8") @ np.ones((16, 64), np.int8))
+    versions = _known_names("hexagon-unknown-linux-musl")[0] - {"generic"}
+    assert {"hexagonv5", "hexagonv75", "hexagonv81"} <= versions
+    for cpu in versions:
+        has_hvx = not cpu.endswith(("5", "t")) or cpu in ("hexagonv65", "hexagonv75")
+        assert ("vrmpy(v" in assembly(graph, f"hexagon -mcpu={cpu}")) == has_hvx, cpu
 
 
 def test_keys():
@@ -42,7 +56,8 @@ def test_keys():
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
-        ("-mcpu=hexagonv60", "hexagonv66"),
+        ("-mcpu=hexagonv61", "hexagonv66"),
+        ("-mcpu=hexagonv67t -mattr=+hvx", "hexagonv67t takes no"),
         ("-mattr=+hvx-length64b", r"takes no -mattr=\+hvx-length64b; use .*\+hvx-length128b"),
         ("-mattr=+hvxv68", "hexagonv66 takes no"),
         ("-mattr=-hvx,+hvxv66", "both off and on"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from importlib.resources import files
 from typing import Any
 
 import core_compiler as cc
@@ -43,5 +44,17 @@ class HexagonCodegen(ExportingCodegen):
         return super().info(kernels, target) | {"threads": 1, "alignment": VECTOR_BYTES}
 
     def export(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target, name: str) -> Library:
-        """An object alone: the C library that belongs with it is Qualcomm's."""
-        return replace(super().export(kernels, plan, target, name), link=False)
+        """Nothing is linked: the libraries that belong with the object are Qualcomm's."""
+        options, folder = target.options, files(__package__) / "fastrpc"
+        assert isinstance(options, HexagonOptions)
+        templates = {
+            f"{name}_fastrpc/{x.name.removesuffix('.j2').replace('model', name)}": x.read_text()
+            for x in folder.iterdir()
+        }
+        return replace(
+            super().export(kernels, plan, target, name),
+            link=False,
+            templates=templates,
+            blanks={"version": options.version, "hvx": bool(options.features)},
+            notes=(f"For a phone, run make in {name}_fastrpc, with Qualcomm's Hexagon SDK and the NDK.",),
+        )

@@ -8,7 +8,7 @@ from .target import HexagonOptions, describe
 
 CORE_API = (2, 2)
 
-_TAGS = {f"qcom/hexagon-v{n}": f"hexagon -mcpu=hexagonv{n}" for n in (66, 68, 69, 73)}
+_TAGS = {f"qcom/hexagon-v{n}": f"hexagon -mcpu=hexagonv{n}" for n in (66, 68, 69, 73, 75, 79, 81)}
 
 
 @cc.hookimpl

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal, get_args
 
 import pydantic
@@ -10,7 +11,13 @@ import core_compiler as cc
 
 VECTOR_BYTES = 128
 
-_Cpu = Literal["hexagonv66", "hexagonv67", "hexagonv68", "hexagonv69", "hexagonv71", "hexagonv73"]
+_Cpu = Literal[
+    "hexagonv5", "hexagonv55", "hexagonv60", "hexagonv62", "hexagonv65", "hexagonv66", "hexagonv67",
+    "hexagonv67t", "hexagonv68", "hexagonv69", "hexagonv71", "hexagonv71t", "hexagonv73", "hexagonv75",
+    "hexagonv79", "hexagonv81",
+]  # fmt: skip
+_HVX_VERSIONS = [int(cpu[-2:]) for cpu in get_args(_Cpu) if re.fullmatch(r"hexagonv[6-9]\d", cpu)]
+"""The oldest cores have no HVX, and nor do the tiny ones."""
 _FLOAT_UNITS = ("hvx-qfloat", "hvx-ieee-fp")
 
 
@@ -24,8 +31,10 @@ class HexagonOptions(cc.Options):
 
     @pydantic.model_validator(mode="after")
     def _is_possible(self) -> HexagonOptions:
-        known = ["+hvx", "-hvx", "+hvx-length128b", "+hvx-qfloat", "-hvx-qfloat", "-hvx-ieee-fp"]
-        known += [f"+hvxv{cpu[-2:]}" for cpu in get_args(_Cpu) if cpu <= self.mcpu]
+        known = ["-hvx", "-hvx-qfloat", "-hvx-ieee-fp"]
+        if self._has_hvx:
+            known += ["+hvx", "+hvx-length128b", "+hvx-qfloat"]
+            known += [f"+hvxv{n}" for n in _HVX_VERSIONS if n <= self.version]
         if strange := [word for word in self.mattr if word not in known]:
             raise ValueError(f"{self.mcpu} takes no -mattr={strange[0]}; use {', '.join(known)}")
         if "-hvx" in self.mattr and any(word.startswith("+") for word in self.mattr):
@@ -35,14 +44,22 @@ class HexagonOptions(cc.Options):
         return self
 
     @property
+    def version(self) -> int:
+        return int(self.mcpu.removeprefix("hexagonv").removesuffix("t"))
+
+    @property
+    def _has_hvx(self) -> bool:
+        return self.version in _HVX_VERSIONS and not self.mcpu.endswith("t")
+
+    @property
     def _hvx_version(self) -> int:
         named = (int(word[-2:]) for word in self.mattr if word.startswith("+hvxv"))
-        return max(named, default=int(self.mcpu[-2:]))
+        return max(named, default=self.version)
 
     @property
     def features(self) -> tuple[str, ...]:
         """By LLVM's names."""
-        if "-hvx" in self.mattr:
+        if "-hvx" in self.mattr or not self._has_hvx:
             return ()
         floats = ["hvx-qfloat"] if "+hvx-qfloat" in self.mattr else []
         return ("hvx", f"hvxv{self._hvx_version}", "hvx-length128b", *floats)

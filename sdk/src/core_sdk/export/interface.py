@@ -42,6 +42,8 @@ class Library:
     """For the linker, such as the libraries that those need."""
     templates: Mapping[str, str] = field(default_factory=dict)
     """More text files, by their paths. They are filled in like those of `sources.py`."""
+    blanks: Mapping[str, object] = field(default_factory=dict)
+    """What those need beside."""
     notes: tuple[str, ...] = ()
     """What is left for the user to do."""
 

@@ -23,6 +23,7 @@ SIGNATURE = "Exported by core-compiler"
 def sources(name: str, plan: cc.Plan, library: Library, weights: Sequence[memoryview]) -> dict[str, bytes]:
     outputs = plan.outputs[: len(plan.outputs) - len(plan.checks)]
     blanks = {
+        **library.blanks,
         "signature": SIGNATURE,
         "name": name,
         "NAME": name.upper(),

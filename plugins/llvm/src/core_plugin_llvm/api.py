@@ -8,9 +8,10 @@ from string import Template
 from typing import Any
 
 import core_compiler as cc
+from core_sdk.host import Slot, step_table
 
 from .probes import cpu_check
-from .runtime import Slot, byte_array, c_string, native, runtime_source, step_table
+from .runtime import byte_array, c_string, native, runtime_source
 from .toolchain import Toolchain
 
 _MESSAGES = {

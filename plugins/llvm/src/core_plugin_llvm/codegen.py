@@ -1,20 +1,17 @@
 """Kernels to one object file."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import core_compiler as cc
 from core_compiler import ir
+from core_sdk import host
 
 from .emitter import Emitter
 from .options import LlvmOptions
 from .toolchain import Toolchain
 
 OBJECT = "kernels.o"
-
-_WORTH_SHARING = 4000
-"""Statements that a kernel must run before other threads save more than their handshake costs."""
 
 _NEVER_GENERATED = (
     "aes", "clflushopt", "clwb", "clzero", "cldemote", "enqcmd", "fsgsbase", "hreset", "invpcid", "kl",
@@ -55,28 +52,11 @@ class LlvmCodegen(cc.Codegen):
             "features": sorted(name for name in toolchain.features if not name.startswith(_NEVER_GENERATED)),
             "threads": threads if toolchain.has_threads else 1,
             "scratch": max((kernel.allocated_bytes("local") for kernel in kernels), default=0),
-            "serial": [
-                kernel.name for kernel in kernels if kernel.tasks * _work(kernel.body) < _WORTH_SHARING
-            ],
+            "serial": host.serial_kernels(kernels),
         }
 
     def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         code = self.toolchain(target).compile(self.module(kernels, target))
-        return cc.Artifact({OBJECT: code}, self.info(kernels, target))
-
-
-def _work(block: list[ir.Stmt]) -> float:
-    """Roughly how many statements a block runs, counting a long one as several."""
-    total = 0.0
-    for stmt in block:
-        if isinstance(stmt, ir.For):
-            total += _work(stmt.body) * max((stmt.stop - stmt.start).hi, 1)
-        elif isinstance(stmt, ir.If):
-            total += max(map(_work, stmt.blocks))
-        elif isinstance(stmt, ir.Store):
-            total += 1 + sum(x.dtype.is_float for x in ir.walk(stmt.value))
-        else:
-            total += math.inf if isinstance(stmt, ir.Effect) else 1
-        if total >= _WORTH_SHARING:
-            break
-    return total
+        return cc.Artifact(
+            {OBJECT: code}, self.info(kernels, target) | {"brief": host.is_brief(kernels, plan)}
+        )

@@ -7,12 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import core_compiler as cc
-
 _CPUS = Path("/sys/devices/system/cpu")
-
-
-core_count = cc.usable_cores
 
 
 def arm_features(implied: Callable[[Iterable[str]], frozenset[str]]) -> dict[str, bool]:

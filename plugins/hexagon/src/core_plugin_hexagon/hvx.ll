@@ -37,8 +37,9 @@ define internal void @hvx.store(<32 x i32> %v, ptr %p, i32 %size, i1 %may.cross)
   %address = ptrtoint ptr %p to i32
   %placed = call <32 x i32> @llvm.hexagon.V6.vlalignb.128B(<32 x i32> %v, <32 x i32> %v, i32 %address)
   %offset = and i32 %address, 127
-  %offsets = call <32 x i32> @llvm.hexagon.V6.lvsplatb.128B(i32 %offset)
-  %starts = bitcast <32 x i32> %offsets to <128 x i8>
+  %byte = trunc i32 %offset to i8
+  %start = insertelement <1 x i8> poison, i8 %byte, i32 0
+  %starts = shufflevector <1 x i8> %start, <1 x i8> poison, <128 x i32> zeroinitializer
   %lanes = call <128 x i8> @llvm.stepvector.v128i8()
   %ranks = sub <128 x i8> %lanes, %starts
   %size.8 = trunc i32 %size to i8

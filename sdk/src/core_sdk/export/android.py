@@ -38,14 +38,15 @@ def api_level(triple: str) -> int:
 def shared_library(objects: Mapping[str, bytes], triple: str, name: str) -> bytes:
     """Linked by zig. A call to anything but `BIONIC` is an error here, and not on the phone."""
     arch = architecture(triple)
-    target = f"{arch}-linux-musl{'eabi' * (arch == 'arm')}"  # no musl is linked, only zig's arithmetic
+    target = f"{arch}-linux-musl{'eabi' * (arch == 'arm')}"  # but no musl is linked
     compiler = Compiler(tuple(zig("cc", "-target", target, "-O2", "-s", "-nostdlib", "-shared", "-fPIC")))
     stubs = {}
     for library, functions in BIONIC.items():
         source = "".join(f"void {function}(void) {{}}\n" for function in functions).encode()
         flags = ("-w", "-fno-builtin", f"-Wl,-soname,{library}")
         stubs[library] = compiler.build({"stub.c": source}, *flags, output=library)
-    flags = (*PAGES, "-rtlib=compiler-rt", "-Wl,-z,defs", f"-Wl,-soname,{name}")
+    division = ["-rtlib=compiler-rt"] * (arch == "arm")
+    flags = (*PAGES, *division, "-Wl,-z,defs", f"-Wl,-soname,{name}")
     return compiler.build({**objects, "note.s": _note(api_level(triple)), **stubs}, *flags, output=name)
 
 

@@ -6,17 +6,20 @@ too, and goes through every panel of filters. With few, the weights are what is 
 kernel transforms all the inputs and each task takes one panel.
 
 A dilated convolution is as many plain ones, interleaved, so its tiles are spread out likewise.
+
+A tile whose inputs are uneven keeps them as they are, in place of their transform, and is summed directly.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
 import core_compiler as cc
 from core_compiler import ceil_div, ir
-from core_compiler.ir import Expr
+from core_compiler.ir import Expr, Index
 
 from ..algebra import winograd as algebra
 from ..algebra.contraction import Contraction
@@ -25,6 +28,8 @@ from .tile import BYTES_PER_CYCLE, Dot, Tile, cover_cycles, tile_shapes
 from .vectors import balanced
 
 _SIZES = ((2, 2), (2, 4), (4, 2), (4, 4), (4, 6), (6, 6))
+_CONTRAST = 32
+"""Trained networks stay below about 12 on photographs. At this, errors are within 4e-4 of a usual result."""
 
 
 def _dot(w: cc.Workload) -> tuple[Dot, cc.DType]:
@@ -65,6 +70,8 @@ def check(w: cc.Workload) -> str | None:
         return "it is not a dense 3x3 convolution of stride 1"
     if w.dtype is not cc.DType.FLOAT32 or not cc.is_constant(weights):
         return "it needs float32 sums and constant weights"
+    if harm := algebra.harm(w):
+        return harm
     (dot, _), (channels, filters) = _dot(w), weights.shape[2:]
     if dot.lanes < 4 or channels < dot.lanes:
         return "the channels do not fill a vector"
@@ -108,7 +115,7 @@ def winograd(
     fused: bool,
 ) -> None:
     """Image tiles are `height` x `width`. A block is `block` register tiles of `rows` image tiles."""
-    (x, weights), window, (dot, operand) = w.inputs, w.attrs["window"], _dot(w)
+    weights, window, (dot, operand) = w.inputs[1], w.attrs["window"], _dot(w)
     (channels, filters), lanes, counts = weights.shape[2:], dot.lanes, _counts(w, height, width)
     positions, tiles, held = (height + 2) * (width + 2), math.prod(counts), block * rows
     groups, zero = ceil_div(tiles, rows), ir.as_expr(0)
@@ -117,6 +124,8 @@ def winograd(
     line = 64 // operand.size
     shape = (positions, (ceil_div((held if fused else tiles) * channels, line) | 1) * line)
     inputs = ir.Buffer("inputs", shape, operand, "local" if fused else "global")
+    even = ir.Buffer("even", (held if fused else tiles,), "uint8", inputs.scope)
+    scales = algebra.channel_scales(weights)
     spectrum = algebra.transformed_weights(weights, height, width)
     product = Contraction(  # the positions are the chunks of one long sum, each finished by itself
         batch=1,
@@ -129,6 +138,15 @@ def winograd(
     )
     panels = Panels(k, w.target.machine, Problem(product, dot, None), vectors, positions)
 
+    def under_tap(_: Expr, pixel: Expr, r: Index) -> Expr:
+        slot, i, j = ir.unravel(pixel, (tiles, height, width))
+        return inputs[(i + r[0]) * (width + 2) + j + r[1], slot * channels + r[2]]
+
+    plain = replace(
+        product, depth=(3, 3, channels), left=under_tap, right=lambda _, r, f: weights[(*r, f)].cast(operand)
+    )
+    taps = Panels(k, w.target.machine, Problem(plain, dot, None), vectors)
+
     def corner(tile: Expr) -> tuple[Expr, ...]:
         image, *place = ir.unravel(tile, counts)
         phases = map(min, window.dilations, w.shape[1:3])
@@ -136,24 +154,39 @@ def winograd(
         return image, *(n % phase + n // phase * (d * side) for n, phase, d, side in axes)
 
     def transform_input(tile: Expr, slot: Expr) -> None:
+        gauge = algebra.Gauge(k, w, scales, corner(tile), (height, width), lanes)
         for c in k.vectors(channels, lanes):
-            patch = [
-                [
-                    window.read(x, corner(tile), (i, j), c, w.attrs["fill"]).cast(w.dtype)
-                    for j in range(width + 2)
-                ]
-                for i in range(height + 2)
-            ]
-            for p, value in enumerate(chain(*algebra.input_transform(patch, k.let))):
+            for p, value in enumerate(chain(*gauge.transform(c))):
                 k.store(inputs, (p, slot * channels + c), value.cast(operand))
+        levels = [k.let(ir.fold_lanes(algebra.greater, level)) for level in gauge.levels]
+        k.store(even, slot, algebra.is_even(levels, _CONTRAST).cast(even.dtype))
+        with k.when(even[slot].eq(0)):
+            for p in k.range(positions):
+                for c in k.vectors(channels, lanes):
+                    value = gauge.read(ir.unravel(p, (height + 2, width + 2)), c)
+                    k.store(inputs, (p, slot * channels + c), value.cast(operand))
+
+    def store(tile: Expr, i: Expr | int, j: Expr | int, f: Expr, value: Expr) -> None:
+        (image, top, left), (down, across) = corner(tile), window.dilations
+        place = (top + i * down, left + j * across)
+        w.store(k, (image, *place, f), value, ir.inside(place, w.shape[1:3]))
 
     def transform_output(tile: Expr, products: list[Expr], f: Expr) -> None:
-        (image, top, left), (down, across) = corner(tile), window.dilations
         grid = [products[i : i + width + 2] for i in range(0, positions, width + 2)]
         for i, values in enumerate(algebra.output_transform(grid, k.let)):
             for j, value in enumerate(values):
-                place = (top + i * down, left + j * across)
-                w.store(k, (image, *place, f), value, ir.inside(place, w.shape[1:3]))
+                store(tile, i, j, f, value)
+
+    def sum_directly(number: Expr, slot: Expr, n: Expr, columns: int) -> None:
+        run = max(count for count in range(1, rows + 1) if width % count == 0)
+        for i, start in k.nest(height, width // run):
+            tile, sums = Tile(k, dot, run, ceil_div(columns, lanes)), k.local((run, taps.width), w.dtype)
+            taps.accumulate(tile, zero, (slot * height + i) * width + start * run, n, zero)
+            for j, vector, total in tile:
+                k.store(sums, (j, vector * lanes + ir.lane(lanes)), total)
+            for j in k.range(run):
+                for f in k.vectors(columns, lanes):
+                    store(number, i, start * run + j, n + f, sums[j, f])
 
     def tiles_of(part: Expr) -> Iterator[tuple[Expr, Expr]]:
         for slot in k.range(ir.minimum(tiles - part * held, held)):
@@ -170,12 +203,16 @@ def winograd(
                         for i, j, total in tile:
                             k.store(products, (turn * rows + i, p, j * lanes + ir.lane(lanes)), total)
             for number, slot in tiles_of(part):
-                for f in k.vectors(columns, lanes):
-                    transform_output(number, [products[slot, p, f] for p in range(positions)], n + f)
+                with k.when(even[slot if fused else number].ne(0)):
+                    for f in k.vectors(columns, lanes):
+                        transform_output(number, [products[slot, p, f] for p in range(positions)], n + f)
+                with k.otherwise():
+                    sum_directly(number, slot if fused else number, n, columns)
 
     if fused:
         for (part,) in k.parallel(ceil_div(groups, block)):
             k.allocate(inputs)
+            k.allocate(even)
             for number, slot in tiles_of(part):
                 transform_input(number, slot)
             for panel in k.range(panels.count):

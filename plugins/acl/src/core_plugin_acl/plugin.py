@@ -31,10 +31,10 @@ def targets() -> list[cc.TargetKind]:
 
 
 @cc.hookimpl
-def passes() -> list[cc.Pass]:
-    from .partition import partition
+def offloads() -> list[cc.Offload]:
+    from .offload import take
 
-    return [cc.Pass("partition.acl", "partition", partition, key="acl")]
+    return [cc.Offload("acl", take)]
 
 
 @cc.hookimpl

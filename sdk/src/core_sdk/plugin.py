@@ -24,9 +24,10 @@ def strategies() -> list[cc.Strategy]:
 @cc.hookimpl
 def passes() -> list[cc.Pass]:
     from . import cpu
+    from .algebra import exactness
     from .passes import PASSES
 
-    return [*PASSES, *cpu.PASSES]
+    return [*PASSES, *cpu.PASSES, *exactness.PASSES]
 
 
 @cc.hookimpl

@@ -13,7 +13,8 @@ from .roofline import Roofline
 
 def code(lowering: cc.Lowering, number: int, *, ir: bool, source: bool) -> dict[str, str]:
     """The "ir" and the "source" of one fused group's kernels."""
-    kernels, target = lowering.scheduled[number][1].kernels, lowering.target
+    selection = lowering.scheduled[number][1]
+    kernels, target = selection.kernels, selection.workload.target
     texts = {"ir": "\n".join(map(str, kernels))} if ir else {}
     if source:
         codegen = target.registry.codegen(target)
@@ -31,6 +32,16 @@ def page(title: str, lowering: cc.Lowering, module: cc.Module, *, profile: bool 
         measured = timing.profile(module, inputs, timing.measure(module, inputs).runs)
     groups = [group for group, _ in lowering.scheduled]
     numbers = {group.root: n for n, group in enumerate(groups)}
+    if isinstance(lowering, cc.Placement):
+        writers: dict[int, int] = {}
+        for part in lowering.parts:
+            graph = (part.lowering or part).graph
+            numbers |= {
+                x: writers[n] for x, n in zip(graph.inputs.values(), part.reads, strict=True) if n in writers
+            }
+            writers |= {
+                n: numbers[x] for x, n in zip(graph.results, part.writes, strict=True) if x in numbers
+            }
     edges = [(numbers[x], n) for n, group in enumerate(groups) for x in group.inputs if x in numbers]
     firsts: dict[int, int] = {}
     twins = [firsts.setdefault(id(x), n) for n, (_, x) in enumerate(lowering.scheduled)]

@@ -63,7 +63,7 @@ class HostExecutable(NativeExecutable):
     """Runs take turns, so a library that the kernels call need not be re-entrant."""
 
     def __init__(self, program: cc.Program, threads: int) -> None:
-        library = _open(program.artifact.files[LIBRARY])
+        library = open_library(program.artifact.files[LIBRARY])
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
         with _LOCK:
             runtime = _runtime()
@@ -88,7 +88,7 @@ def _runtime() -> Runtime:
     bits, parts = 8 * ctypes.sizeof(ctypes.c_void_p), ("runtime", "pool", "posix", "any_cores")
     module = "".join(native_source(part, bits, "call void @core_pause()") for part in parts)
     source = _LAUNCHER + transcribe(module + Runtime.clock_source())
-    library = _open(shared_library({"runtime.c": source}, ["-O2", "-fno-strict-aliasing", "-w"], []))
+    library = open_library(shared_library({"runtime.c": source}, ["-O2", "-fno-strict-aliasing", "-w"], []))
     return Runtime(lambda name: _address(library, name))
 
 
@@ -96,7 +96,8 @@ def _address(library: ctypes.CDLL, name: str) -> int:
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
-def _open(image: bytes) -> ctypes.CDLL:
+def open_library(image: bytes) -> ctypes.CDLL:
+    """Loads a shared library from its bytes."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, LIBRARY)
         path.write_bytes(image)

@@ -83,6 +83,8 @@ def tune(
         raise cc.InputError("tuning needs a budget: give a number of trials, or of seconds")
     if remote and cluster:
         raise cc.InputError("a cluster's workers name their own remote devices, in $CORE_REMOTE")
+    if host := cc.host_of(cc.Target.parse(target)):
+        raise cc.TargetError(f"the tuner needs a target that runs every op, such as this one's host, {host}")
     deadline, path = time.monotonic() + (math.inf if seconds is None else seconds), Path(records)
     if isinstance(model, str | os.PathLike):
         cc.spare(cc.Target.parse(target).registry.files_of(Path(model)), path)

@@ -48,6 +48,7 @@ class Machine:
     """Tells this device, with its driver or toolchain, from any that needs other code or tuning."""
     cores: int = 1
     features: frozenset[str] = frozenset()
+    """Words that intrinsics may require and schedules may test, such as a CPU's extensions."""
     missing_dtypes: frozenset[str] = frozenset()
     """The compiler makes these out of 32-bit words, all but the `refused_dtypes`.
 
@@ -55,9 +56,11 @@ class Machine:
     """
 
     vector_bytes: int = 16
+    """The width of a vector register."""
     registers: int = 16
     """Vector registers for each task, or scalar registers for each thread of a grid."""
     l1_bytes: int = 32 << 10
+    """A core's own data caches, which tiles are sized to fit."""
     l2_bytes: int = 512 << 10
 
     max_threads: int = 1
@@ -69,9 +72,12 @@ class Machine:
     warp: int = 1
     """Threads that run in step."""
     shared_bytes: int = 0
+    """The most that one block's `shared` buffers may take."""
     local_bytes: int = 256 << 10
+    """The most that one task's or thread's `local` buffers may take."""
     max_buffer_bytes: int = 1 << 40
     max_total_bytes: int = 1 << 40
+    """For a program's inputs, outputs, constants and arena together."""
     max_arguments: int = 1 << 16
     """The buffers that one kernel may read and write."""
     alignment: int = 128

@@ -29,7 +29,7 @@ class OnnxFrontend(cc.Frontend):
     def read(self, model: object, shapes: Mapping[str, cc.Shape]) -> cc.Traceable:
         from .model import Model
 
-        return Model(model)
+        return Model(model, shapes)
 
     def digest(self, model: Any) -> str | None:
         if isinstance(model, bytes):
@@ -44,15 +44,31 @@ class OnnxFrontend(cc.Frontend):
         except (OSError, ValueError, cc.Error):
             return None  # reading the model will say what is wrong
 
+    def companions(self, path: Path) -> list[Path]:
+        try:
+            with _mapped(path) as data:
+                return [path.parent / location for location in _locations(data) if "\0" not in location]
+        except (OSError, ValueError, cc.Error):
+            return []
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with regular(path).open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _locations(data: mmap.mmap) -> list[str]:
+    found = set()
+    for match in _LOCATION.finditer(data):
+        length = sum((byte & 0x7F) << 7 * n for n, byte in enumerate(match[1]))
+        found.add(os.fsdecode(data[match.end() : match.end() + length]))
+    return sorted(found)
+
 
 def _file_digest(path: Path) -> str:
-    with regular(path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        digest = hashlib.sha256(data)
-        locations = set()
-        for match in _LOCATION.finditer(data):
-            length = sum((byte & 0x7F) << 7 * n for n, byte in enumerate(match[1]))
-            locations.add(data[match.end() : match.end() + length].decode())
-    for location in sorted(locations):
+    with _mapped(path) as data:
+        digest, locations = hashlib.sha256(data), _locations(data)
+    for location in locations:
         with external_file(path, location).open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

@@ -286,7 +286,7 @@ class Parser:
         try:
             external = proto.data_location == TensorProto.EXTERNAL
             array = self.external(proto) if external else _off_heap(numpy_helper.to_array(proto))
-            return cc.constant(array, DTYPES[proto.data_type])
+            return cc.constant(array, DTYPES[proto.data_type], copy=False)
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise cc.ModelError(f"the tensor {owner!r} is damaged ({error})") from None
 
@@ -322,4 +322,4 @@ class Parser:
             raise cc.ModelError(f"the tensor {name!r} is too large for this machine's memory") from None
         except (ValueError, TypeError, IndexError) as error:
             raise cc.ModelError(f"the tensor {name!r} is damaged ({error})") from None
-        return cc.constant(dense)
+        return cc.constant(dense, copy=False)

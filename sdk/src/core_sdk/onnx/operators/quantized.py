@@ -245,7 +245,7 @@ def plus(y: Quantized, steps: Value) -> Quantized:
     return replace(y, q=t.cast(y.centred, real) + t.cast(steps, real), zero=cc.constant(0))
 
 
-def _biased(n: Call, y: Quantized, bias: Any, axis: int) -> Quantized | Value:
+def biased(n: Call, y: Quantized, bias: Any, axis: int) -> Quantized | Value:
     """Adds a bias that broadcasts from `axis`: as an integer, if it has the product's scale."""
 
     def spread(x: Value) -> Value:
@@ -268,7 +268,7 @@ def conv(n: Call, x: Quantized, w: Quantized, bias: Any = None, **attrs: Any) ->
     if not (_narrow(x, w) and x.uniform and w.same_along(*range(1, w.q.rank))):
         return NotImplemented
     y = _conv(x, w, **attrs)
-    return _biased(n, y, bias, 1) if y.reach <= _INT32 else NotImplemented
+    return biased(n, y, bias, 1) if y.reach <= _INT32 else NotImplemented
 
 
 @Quantized.rule("MatMul")
@@ -285,7 +285,7 @@ def gemm(n: Call, a: Quantized, b: Quantized, c: Any = None, **attrs: Any) -> An
         return NotImplemented
     a, b = (transpose(n, x) if attrs[flag] else x for x, flag in ((a, "transa"), (b, "transb")))
     y = matmul(n, a, b)
-    return y if y is NotImplemented else _biased(n, y, c, 1)
+    return y if y is NotImplemented else biased(n, y, c, 1)
 
 
 @Quantized.rule("Transpose")

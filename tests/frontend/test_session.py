@@ -14,7 +14,9 @@ FEED = {"x": real(2, 3), "n": np.int64([4])}
 
 @pytest.fixture
 def model():
-    model = model_of("y = Add(x, w) m = Neg(n)", {**FEED, "w": real(3)}, "y m", free={"x": ["batch", None]}, w=real(3))
+    model = model_of(
+        "y = Add(x, w) m = Neg(n)", {**FEED, "w": real(3)}, "y m", free={"x": ["batch", None]}, w=real(3)
+    )
     model = onnx.shape_inference.infer_shapes(model)
     model.producer_name, model.model_version, model.doc_string = "us", 3, "adds"
     onnx.helper.set_model_props(model, {"labels": "a\nb"})
@@ -39,7 +41,9 @@ def test_threads_and_providers(model, kind, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(model)
     options = kind()
     options.intra_op_num_threads = 1
-    session = InferenceSession(str(path), options, [("OpenVINOExecutionProvider", {}), "CPUExecutionProvider"])
+    session = InferenceSession(
+        str(path), options, [("OpenVINOExecutionProvider", {}), "CPUExecutionProvider"]
+    )
     assert (session.module.target.machine.cores, session.get_providers()) == (1, ["CPUExecutionProvider"])
     assert InferenceSession(path, options, target="opencl").module.target.kind.name == "opencl"
 

@@ -74,6 +74,29 @@ while states().count("R") > 1:
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_modules_load_however_the_address_space_is_cut_up(tmp_path):
+    """Holes of one page lie 4 GiB apart, so sections that were mapped one by one would be out of reach."""
+    graph = cc.Graph()
+    graph.output("y", ops.exp(graph.input("x", (64,))))
+    cc.compile(graph, "llvm -num-cores=1").save(tmp_path / "m.ccm")
+    script = """
+import mmap, sys, numpy as np, core_compiler as cc
+from core_compiler.runtime.mapping import _libc
+reserve = lambda size: _libc().mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+kept, start = [cc.load(sys.argv[1])], reserve(64 << 32)
+for bits in range(37, 11, -1):  # Linux takes the highest gap that fits, so fill those above
+    while (found := reserve(1 << bits)) > start:
+        pass
+    _libc().munmap(found, 1 << bits)
+for n in range(64):
+    _libc().munmap(start + (n << 32), mmap.PAGESIZE)
+for _ in range(8):
+    kept.append(cc.load(sys.argv[1]))
+    assert np.allclose(kept[-1].run({"x": np.ones(64, "f")})[0], np.e)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "m.ccm"], check=True)
+
+
 def growth(action, times):
     """Of resident kilobytes and of threads, after as many again to warm up."""
     for _ in range(2):

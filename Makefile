@@ -6,7 +6,7 @@ TORCH := torch==2.13.0 transformers
 # The tests start hundreds of Pythons, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-tensorflow lint bench wheels setup
+.PHONY: demo test test-slow test-torch test-tensorflow lint docs bench wheels setup
 
 demo: setup
 	$(BIN)/sdk demo
@@ -30,6 +30,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: setup
+	$(BIN)/python docs/reference.py
+
 bench: $(UV)
 	$(UV) sync --locked --inexact --all-packages --group bench
 	$(PYTHON) -m venv .venv-torch
@@ -39,6 +42,7 @@ bench: $(UV)
 	$(BIN)/python benchmarks/cpu.py --unseen
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/compile.py
+	$(BIN)/python benchmarks/startup.py
 
 wheels: $(UV)
 	$(UV) build --all-packages

@@ -137,6 +137,8 @@ class Registry:
         if name in known:
             raise TargetError(f"the target {name!r} is not installed; install {known[name].distribution}")
         hint = suggest(name, {*self.kinds, *self.tags, *known})
+        if (usual := self.kinds.get(self.tags.get("default", ""))) and name.lower() in usual.keys:
+            hint = f"Did you mean {usual.name!r}?"
         raise TargetError(f"there is no target {name!r}. {hint}{self._broken()}")
 
     def codegen(self, target: Target) -> Codegen:

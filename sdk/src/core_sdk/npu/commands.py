@@ -93,6 +93,8 @@ def commands(kernel: ir.Kernel, machine: cc.Machine) -> Iterator[Command]:
 class CommandCodegen(cc.Codegen):
     """Makes a file for each kernel, of the bytes that `encode` makes of its commands."""
 
+    knows_scratchpads = True
+
     def __init__(self, encode: Callable[[list[Command]], bytes]) -> None:
         self.encode = encode
 

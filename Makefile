@@ -6,24 +6,31 @@ TORCH := torch==2.13.0 transformers
 # The tests start hundreds of Pythons, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-tensorflow lint docs bench wheels setup
+.PHONY: demo test test-slow test-torch test-torch-slow test-tensorflow lint docs bench wheels setup
 
 demo: setup
 	$(BIN)/sdk demo
 
-test: lint
+test: lint test-torch
 	$(BIN)/pytest -n auto
 
-test-slow: setup test-torch test-tensorflow
+test-slow: setup test-torch test-torch-slow test-tensorflow
+	.venv-torch/bin/pip install --quiet $(TORCH)
 	EXPORT_PYTHON=$(CURDIR)/.venv-torch/bin/python $(BIN)/pytest -n auto -m slow
 
 # The frameworks are gigabytes each, so they stay out of uv.lock and .venv.
-test-torch: FRAMEWORK := $(TORCH)
+test-torch: FRAMEWORK := torch==2.13.0
 test-tensorflow: FRAMEWORK := tensorflow-cpu tf2onnx
 test-torch test-tensorflow: test-%:
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install --quiet pytest $(FRAMEWORK) -e ./core -e './sdk[torch]' -e ./plugins/llvm
+	.venv-$*/bin/pip install --quiet pytest $(FRAMEWORK) -e ./core -e ./sdk -e ./plugins/llvm
 	.venv-$*/bin/pytest tests/frameworks/$*_cases.py
+
+# On the newest PyTorch, for which timm's torchvision is built.
+test-torch-slow:
+	$(PYTHON) -m venv .venv-timm
+	.venv-timm/bin/pip install --quiet pytest pytest-xdist expecttest torch torchvision timm transformers -e ./core -e ./sdk -e ./plugins/llvm
+	.venv-timm/bin/pytest -n auto -m "not gpu" tests/frameworks/torch_*.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from core_compiler import Array
 from ..samples import seeded_inputs
 from .agreement import relative_error
 from .probe import Probe
+from .regions import first_wrong_region
 from .tensorfiles import named
 
 Reference: TypeAlias = Literal["onnxruntime", "onnx", "definitions"]
@@ -120,15 +121,20 @@ def verify(
     if failed or quantised:  # So wide a tolerance could hide a wrong kernel.
         options["shapes"] = {name: array.shape for name, array in arrays.items()}
         try:
-            probe = Probe(cc.lower(model, module.target, **options))
+            lowering = cc.lower(model, module.target, **options)
         except cc.ModelError as error:
             cause = f"the kernel at fault cannot be found: {error}" if failed else None
         else:
-            probe.run(module.device, arrays)
-            if divergence := _first_divergence(probe):
+            probe = None if isinstance(lowering, cc.Placement) else Probe(lowering)
+            if probe:
+                probe.run(module.device, arrays)
+                divergence = _first_divergence(probe)
+            elif wrong := first_wrong_region(lowering, module.device, arrays, _tolerance):
+                divergence = Divergence(*wrong)
+            if divergence:
                 cause = f"kernel {divergence.number} is the first to diverge: {divergence.problem}"
             elif failed:
-                cause = _blame(model, probe, arrays, list(expected.values()), tolerance)
+                cause = _blame(model, lowering.graph, probe, arrays, list(expected.values()), tolerance)
     device = module.device
     where = str(module.target), device.description, device.emulated
     return Verdict(*where, reference, tolerance, errors, cause, divergence)
@@ -139,15 +145,19 @@ def _tolerance(dtypes: Iterable[str]) -> float:
 
 
 def _blame(
-    model: object, probe: Probe, inputs: Mapping[str, Array], expected: list[Array], tolerance: float
+    model: object,
+    graph: cc.Graph,
+    probe: Probe | None,
+    inputs: Mapping[str, Array],
+    expected: list[Array],
+    tolerance: float,
 ) -> str:
     """Where the fault lies when no kernel has it: at the last stage whose result is still right."""
 
     def agree(found: Iterable[Array]) -> bool:
         return all(error <= tolerance for error in map(relative_error, found, expected))
 
-    graph = probe.lowering.graph
-    if agree(map(probe.array, graph.outputs.values())):
+    if probe and agree(map(probe.array, graph.outputs.values())):
         return "it is right when no buffers share memory: suspect the device's handling of them"
     if agree(graph.evaluate(inputs, wide=True)):
         return "every kernel is right, but their rounding adds up"

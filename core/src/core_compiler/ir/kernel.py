@@ -22,11 +22,14 @@ class Kernel:
     """
 
     task: Var
+    """Counts from 0 to before `tasks`."""
     tasks: int
     body: list[Stmt]
     thread: Var | None = None
+    """On a grid machine, counts from 0 to before `threads`."""
     threads: int = 1
     name: str = "kernel"
+    """A C identifier, unique in its program, by which a `Step` names it."""
     hints: dict[str, int] = field(default_factory=dict)
 
     @cached_property
@@ -36,6 +39,7 @@ class Kernel:
 
     @cached_property
     def allocations(self) -> tuple[Buffer, ...]:
+        """The buffers that it declares for itself."""
         return tuple(stmt.buffer for stmt in statements(self.body) if isinstance(stmt, Allocate))
 
     @cached_property

@@ -22,6 +22,7 @@ class Stmt:
 
     @property
     def blocks(self) -> tuple[list[Stmt], ...]:
+        """The lists of statements that lie directly within it."""
         return ()
 
 
@@ -39,6 +40,8 @@ class Let(Stmt):
 
 @dataclass(eq=False)
 class Assign(Stmt):
+    """Changes a register that a `Let` has declared."""
+
     register: Register
     value: Expr
 
@@ -98,6 +101,8 @@ class Barrier(Stmt):
 
 @dataclass(eq=False)
 class If(Stmt):
+    """Runs one of two blocks, by a scalar condition."""
+
     condition: Expr
     then: list[Stmt] = field(default_factory=list)
     otherwise: list[Stmt] = field(default_factory=list)

@@ -13,6 +13,8 @@ from ..history import History
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """An input or an output, which is dense and row-major."""
+
     name: str
     shape: Shape
     dtype: DType
@@ -35,9 +37,12 @@ class Step:
     """One launch of a kernel. `args` match its `params`."""
 
     kernel: str
+    """The `name` of one of the kernels that the code generator was given."""
     args: tuple[Ref, ...]
     tasks: int
+    """The kernel's tasks, which on a grid machine are blocks."""
     threads: int
+    """In each block; 1 on a tasks machine."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,9 @@ class Window:
     size: Shape
     strides: Shape
     pads: tuple[tuple[int, int], ...]
+    """For each spatial axis, as the other fields are."""
     dilations: Shape
+    """The distance between neighbouring taps; 1 is dense."""
 
     @classmethod
     def square(cls, size: int, stride: int = 1, pad: int = 0, dilation: int = 1) -> "Window":
@@ -42,6 +44,7 @@ class Window:
         return tuple((n - 1) * d + 1 for n, d in zip(self.size, self.dilations, strict=True))
 
     def output(self, spatial: Shape) -> Shape:
+        """The places that it takes along each spatial axis of an input of these sizes."""
         require(len(spatial) == len(self.size), f"the window has {len(self.size)} spatial axes")
         axes = zip(spatial, self.pads, self.spans, self.strides, strict=True)
         return tuple((n + sum(pads) - span) // stride + 1 for n, pads, span, stride in axes)

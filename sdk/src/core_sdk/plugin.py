@@ -32,6 +32,6 @@ def passes() -> list[cc.Pass]:
 
 @cc.hookimpl
 def frontends() -> list[cc.Frontend]:
-    from . import frameworks, onnx
+    from . import frameworks, onnx, tflite
 
-    return [*onnx.FRONTENDS, *frameworks.FRONTENDS]
+    return [*onnx.FRONTENDS, *tflite.FRONTENDS, *frameworks.FRONTENDS]

@@ -133,7 +133,10 @@ class Lowering:
 
     def build(self, codegen: Codegen | None = None, pack: Packer = pack_weights) -> Program:
         """The program, through the target's code generator or another."""
-        codegen = codegen or self.target.registry.codegen(self.target)
+        target = self.target
+        if target.machine.scratchpads and not target.registry.codegen(target).knows_scratchpads:
+            raise TargetError(f"{target} has scratchpads, and its code generator lacks `knows_scratchpads`")
+        codegen = codegen or target.registry.codegen(target)
         while True:
             layout, weights = plan(self.graph, self.scheduled, self.target.machine)
             self._check_size(layout)

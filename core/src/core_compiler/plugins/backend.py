@@ -70,6 +70,8 @@ class Codegen(ABC):
 
     may_reject: bool = True
     """If `build` never rejects a kernel, say so: the weights are then packed while it works."""
+    knows_scratchpads: bool = False
+    """Whether it gives a scratchpad's buffers their places, and encodes `ir.Issue`."""
 
     @abstractmethod
     def source(self, kernel: Kernel, target: Target) -> str:

@@ -102,7 +102,7 @@ class _Weights:
             return None
         name = _name(weight.data)
         with suppress(OSError), self.open(name) as file:
-            if _sealed(hashlib.file_digest(file, "sha256").hexdigest()) == name:  # type: ignore[arg-type]
+            if _sealed(hashlib.file_digest(file, "sha256").hexdigest()) == name:  # type: ignore[call-overload]
                 return name
         with replacing(self.folder / name, durable=False) as file:
             file.write(weight.data)

@@ -35,7 +35,7 @@ _FAILED = ctypes.c_void_p(-1).value
 def mapped(file: IO[bytes]) -> Array | None:
     """The file's bytes, or None where no lease is to be had: off Linux, or for another user's file."""
     if sys.platform == "linux":
-        with suppress(OSError):
+        with suppress(OSError, RuntimeError):  # the second if no thread can be started
             return np.asarray(_Mapping(file.fileno()))
     return None
 

@@ -12,8 +12,7 @@ import llvmlite.binding as llvm
 import core_compiler as cc
 from core_sdk import host
 
-from .codegen import OBJECT
-from .runtime import runtime_source
+from .runtime import OBJECT, runtime_source
 from .toolchain import LOCK, Toolchain
 
 

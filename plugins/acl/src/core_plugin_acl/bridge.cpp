@@ -1,4 +1,4 @@
-// Arm Compute Library behind three C functions. An exception ends the runner, which reports it.
+// Arm Compute Library behind a few C functions.
 #include <arm_compute/core/Version.h>
 #include <arm_compute/runtime/NEON/functions/NEConvolutionLayer.h>
 #include <arm_compute/runtime/NEON/functions/NEDepthwiseConvolutionLayer.h>
@@ -12,7 +12,11 @@
 #include <cstdio>
 #include <cstring>
 #include <map>
+#include <memory>
+#include <mutex>
 #include <stdexcept>
+#include <string>
+#include <vector>
 
 using namespace arm_compute;
 
@@ -48,10 +52,10 @@ struct Operand : Tensor {
   }
 
   void bind(void *memory) {
-    if (!memory) return;
+    if (!memory || memory == buffer()) return;
     if (info()->has_padding()) {
+      if (!ours) allocator()->allocate();
       ours = static_cast<uint8_t *>(memory);
-      allocator()->allocate();
     } else if (Status status = allocator()->import_memory(memory); !status) {
       throw std::runtime_error(status.error_description());
     }
@@ -132,16 +136,51 @@ struct Call {
   }
 };
 
+// A function is configured, and has its weights prepared, at its first call only.
+struct Model {
+  int threads = 0;
+  std::map<std::array<void *, 4>, std::unique_ptr<Call>> calls;
+  std::string failure;
+};
+
+// The library's scheduler serves one caller at a time. These outlive every thread, even at exit.
+std::mutex &turn = *new std::mutex;
+std::map<void *, Model> &exported = *new std::map<void *, Model>;
+Model *running;
+
+void use_threads(unsigned count) {
+  if (count && count != Scheduler::get().num_threads()) Scheduler::get().set_num_threads(count);
+}
+
+void run(Model &model, Layer *layer, void *out, void *in, void *weights, void *bias, float *scales) {
+  std::unique_ptr<Call> &call = model.calls[{layer, weights, bias, scales}];
+  if (!call) {
+    use_threads(model.threads ? model.threads : layer->threads);
+    auto made = std::make_unique<Call>(*layer, scales);
+    if (Status status = made->prepare(true); !status) throw std::runtime_error(status.error_description());
+    made->weights.bind(weights), made->bias.bind(bias);
+    made->weights.copy(true), made->bias.copy(true);
+    call = std::move(made);
+  }
+  call->out.bind(out), call->in.bind(in);
+  call->in.copy(true);
+  call->function->run();
+  call->out.copy(false);
+}
+
 }  // namespace
 
 // The runner asks this before it opens the model.
 extern "C" const char *core_problem() {
-  static std::string found = build_information();
-  found.erase(found.find(' ')).erase(0, found.find_first_not_of("=v", found.find('=')));
-  if (found == CORE_ACL_VERSION) return nullptr;
-  found = "it has the wrong version of Arm Compute Library, " + found + " and not " CORE_ACL_VERSION
-          "; name the right one's folder with ?libs=FOLDER, or compile with -version or -library";
-  return found.c_str();
+  static const std::string problem = [] {
+    std::string found = build_information();
+    found.erase(found.find(' ')).erase(0, found.find_first_not_of("=v", found.find('=')));
+    if (found == CORE_ACL_VERSION) return std::string();
+    return "it has the wrong version of Arm Compute Library, " + found + " and not " CORE_ACL_VERSION
+           "; name the right one's folder with ?libs=FOLDER or LD_LIBRARY_PATH, or compile with -version"
+           " or -library";
+  }();
+  return problem.empty() ? nullptr : problem.c_str();
 }
 
 // Writes why the library rejects a layer, or an empty string.
@@ -156,19 +195,34 @@ extern "C" void core_acl_validate(const Layer *layer, char *answer, int32_t size
   }
 }
 
-// A step of the plan always has the same addresses, so they name its function, which is configured,
-// and has its weights prepared, at the first call only.
+// In the runner an exception ends the process, which reports it. In an export it fails the run.
 extern "C" void core_acl_run(Layer *layer, void *out, void *in, void *weights, void *bias, float *scales) {
-  static std::map<std::array<void *, 6>, std::unique_ptr<Call>> calls;
-  std::unique_ptr<Call> &call = calls[{layer, out, in, weights, bias, scales}];
-  if (!call) {
-    if (layer->threads && calls.size() == 1) Scheduler::get().set_num_threads(layer->threads);
-    call = std::make_unique<Call>(*layer, scales);
-    if (Status status = call->prepare(true); !status) throw std::runtime_error(status.error_description());
-    call->out.bind(out), call->in.bind(in), call->weights.bind(weights), call->bias.bind(bias);
-    call->weights.copy(true), call->bias.copy(true);
+  static Model &runners = *new Model;
+  if (!running) return run(runners, layer, out, in, weights, bias, scales);
+  try {
+    if (running->failure.empty()) run(*running, layer, out, in, weights, bias, scales);
+  } catch (const std::exception &error) {
+    running->failure = std::string("Arm Compute Library failed: ") + error.what();
   }
-  call->in.copy(true);
-  call->function->run();
-  call->out.copy(false);
+}
+
+// An export calls these three from its own open, run and close. A frame names a model.
+extern "C" const char *core_acl_open(void *frame, int threads) {
+  std::lock_guard lock(turn);
+  exported[frame].threads = threads;
+  return core_problem();
+}
+
+extern "C" const char *core_acl_guard(void *frame, void (*steps)(void *)) {
+  std::lock_guard lock(turn);
+  Model &model = *(running = &exported[frame]);
+  model.failure.clear();
+  use_threads(model.threads);
+  steps(frame);
+  return model.failure.empty() ? nullptr : model.failure.c_str();
+}
+
+extern "C" void core_acl_close(void *frame) {
+  std::lock_guard lock(turn);
+  exported.erase(frame);
 }

@@ -23,7 +23,7 @@ class AclDevice(LlvmRemoteDevice):
     def emulator(self) -> Emulator:
         cpu = "max,pauth-impdef=on" if _NEWER & self.toolchain.features else "neoverse-n1"
         found = self.installation
-        return Emulator(self.target, self.arch, cpu, found.sysroot, (found.libraries,))
+        return Emulator(self.target, self.arch, cpu, found.sysroot, (found.library.parent,))
 
     def build(self, files: dict[str, bytes]) -> bytes:
         return self.installation.link(files)

@@ -48,9 +48,9 @@ def strategies() -> list[cc.Strategy]:
 def codegen(key: str) -> cc.Codegen | None:
     if key != "acl":
         return None
-    from core_plugin_llvm import LlvmCodegen
+    from .export import AclCodegen
 
-    return LlvmCodegen()  # not the one that exports: a model needs the bridge and the library too
+    return AclCodegen()
 
 
 @cc.hookimpl

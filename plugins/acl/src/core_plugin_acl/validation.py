@@ -78,7 +78,7 @@ def objection(layer: Layer, target: cc.Target) -> str | None:
     installation = Installation.of(target.options)
     if installation.is_old and (fault := _fault_of_old_versions(layer)):
         return f"version {installation.version} {fault}"
-    build = target.options.model_dump(include={"version", "library", "sysroot"})
+    build = target.options.model_dump(include={"mtriple", "version", "library", "sysroot", "ndk"})
     plain = cc.Target.parse({"kind": "acl", "num_cores": 1, **build})
     oracle = _oracle(plain, installation, len(layer.words()))
     answer = _answer(oracle, layer)

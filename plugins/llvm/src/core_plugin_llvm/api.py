@@ -21,15 +21,23 @@ _MESSAGES = {
     "exhausted": "there is not enough memory",
     "cramped": "the arena is smaller than the header says",
 }
+_COMPANION = """
+declare ptr @{0}_open(ptr, i32)
+declare ptr @{0}_guard(ptr, ptr)
+declare void @{0}_close(ptr)
+"""
+_NOBODY = """
+define internal ptr @api.nobody_open(ptr %frame, i32 %threads) alwaysinline { ret ptr null }
+define internal void @api.nobody_close(ptr %frame) alwaysinline { ret void }
+define internal ptr @api.nobody_guard(ptr %frame, ptr %steps) alwaysinline {
+  call void %steps(ptr %frame)
+  ret ptr null
+}
+"""
 
 
 def api_source(name: str, plan: cc.Plan, info: Mapping[str, Any], header: bytes, toolchain: Toolchain) -> str:
-    """Defines the functions of model.h. The kernels must be declared or defined too.
-
-    If they call a library with state, `info["library"]` is what begins the names of three more of its
-    functions: _problem() for why no model can open, _failure(frame) for why a run failed, and
-    _forget(frame) for when a model closes.
-    """
+    """Defines the functions of model.h. The kernels must be declared or defined too."""
     word, size = f"i{toolchain.word_bits}", toolchain.word_bits // 8
     offsets = cc.constant_offsets(plan.constants)
     table = [
@@ -43,21 +51,15 @@ def api_source(name: str, plan: cc.Plan, info: Mapping[str, Any], header: bytes,
         f"@api.checks = private constant [{len(messages)} x ptr] [{', '.join(messages)}]",
         *(f"@api.check.{n} = private constant {c_string(text)}" for n, text in enumerate(plan.checks)),
     ]
-    layout, library, alone = _layout(plan, info, size), info.get("library"), info["threads"] == 1
+    layout, alone = _layout(plan, info, size), info["threads"] == 1
     fixed_bytes, scratch = layout["fixed_bytes"], layout["scratch_bytes"]
     huge = "-linux" in toolchain.triple and size == 8 and fixed_bytes >= 4 << 20
     room = (2**toolchain.word_bits - 1 - fixed_bytes) // max(scratch, 1)
-    nothing = "bitcast ptr null to ptr"
-    if library:
-        data += [f"declare ptr @{library}_problem()", f"declare ptr @{library}_failure(ptr)"]
-        data += [f"declare void @{library}_forget(ptr)"]
     blanks = {
         "name": name,
         "public": "dllexport" if "-windows" in toolchain.triple else "",
         "advise": f"call void @advise(ptr %block, {word} %bytes)" if huge else "",
-        "unfit": f"call ptr @{library}_problem()" if library else nothing,
-        "failure": f"call ptr @{library}_failure(ptr %frame)" if library else nothing,
-        "forget": f"call void @{library}_forget(ptr %frame)" if library else "",
+        "companion": info.get("companion") or "api.nobody",
         "checks": len(plan.checks),
         "steps": len(plan.steps),
         "weights_bytes": len(header) + offsets[-1],
@@ -68,6 +70,7 @@ def api_source(name: str, plan: cc.Plan, info: Mapping[str, Any], header: bytes,
         **{key: c_string(text) for key, text in _MESSAGES.items()},
         **{slot.name: slot.value for slot in Slot},
     }
+    data.append(_COMPANION.format(info["companion"]) if info.get("companion") else _NOBODY)
     parts = ("api", "arena" if toolchain.is_microcontroller else "heap")
     functions = [Template(native(part, toolchain)).substitute(blanks) for part in parts]
     runtime = internal(runtime_source(toolchain, alone=alone))

@@ -15,8 +15,16 @@ from .codegen import LlvmCodegen
 class ExportingCodegen(LlvmCodegen, Exportable):
     """The code generator of the llvm target."""
 
+    companion: str | None = None
+    """If the kernels call code that keeps state for each model, what begins the names of its functions:
+
+        const char *NAME_open(void *model, int threads);                  gives a problem, or NULL
+        const char *NAME_guard(void *model, void (*steps)(void *model));  calls steps; gives the same
+        void NAME_close(void *model);
+    """
+
     def export(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target, name: str) -> Library:
-        toolchain, info = self.toolchain(target), self.info(kernels, target)
+        toolchain, info = self.toolchain(target), self.info(kernels, target) | {"companion": self.companion}
         source = internal(self.module(kernels, target))
         header = weights_header(plan, source)
         code = toolchain.compile(source + api_source(name, plan, info, header, toolchain))

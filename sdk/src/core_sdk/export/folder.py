@@ -72,7 +72,7 @@ def export(
         notes.append(f"Link {name}.o with your own compiler for {library.triple}{hint}.")
     made = {f"{name}.o": library.code, **library.objects, **linked}
     for key in (*made, f"{name}.h", f"{name}.weights"):
-        if (folder / key).exists() and key not in earlier:
+        if (folder / key).exists() and not earlier:
             raise cc.FileError(
                 f"{folder / key} is not from an export, and would be replaced; "
                 "choose another folder or --name"
@@ -139,7 +139,7 @@ def _earlier_files(folder: Path, name: str) -> set[str]:
         raise cc.FileError(f"cannot export to {folder}: it is not a folder")
     if not (triple := _signed_for(folder / f"{name}.h")):
         return set()
-    return {*(f"{name}{x}" for x in (".h", ".o", ".weights", "_bridge.o")), *binary_names(name, triple)}
+    return {*(f"{name}{x}" for x in (".h", ".o", ".weights")), *binary_names(name, triple)}
 
 
 def _signed_for(path: Path) -> str | None:

@@ -60,8 +60,7 @@ entry:
 askew:
   ret ptr @api.askew
 run:
-  call void @core_run(ptr %frame)
-  %failure = ${failure}
+  %failure = call ptr @${companion}_guard(ptr %frame, ptr @core_run)
   %sound = icmp eq ptr %failure, null
   br i1 %sound, label %judge, label %done
 judge:

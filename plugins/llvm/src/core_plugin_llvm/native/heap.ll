@@ -18,10 +18,7 @@ refuse:
 define internal ptr @api.open(ptr %result, ptr %weights, WORD %size, i32 %wanted) nounwind {
 entry:
   %objection = call ptr @api.objection(ptr %weights, WORD %size)
-  %unfit = ${unfit}
-  %sound = icmp eq ptr %objection, null
-  %problem = select i1 %sound, ptr %unfit, ptr %objection
-  %fine = icmp eq ptr %problem, null
+  %fine = icmp eq ptr %objection, null
   br i1 %fine, label %allocate, label %refuse
 allocate:
   %some = call i32 @llvm.smax(i32 %wanted, i32 1)
@@ -37,10 +34,18 @@ fill:
   ${advise}
   %pool = call ptr @core_pool_open(WORD %threads)
   %model = call ptr @api.make(ptr %block, ptr %weights, ptr %pool)
+  %frame = getelementptr %Model, ptr %model, i32 0, i32 1
+  %problem = call ptr @${companion}_open(ptr %frame, i32 %few)
+  %opened = icmp eq ptr %problem, null
+  br i1 %opened, label %give, label %undo
+give:
   store ptr %model, ptr %result
   ret ptr null
-refuse:
+undo:
+  call void @${name}_close(ptr %model)
   ret ptr %problem
+refuse:
+  ret ptr %objection
 exhausted:
   ret ptr @api.exhausted
 }
@@ -51,7 +56,7 @@ entry:
   br i1 %nothing, label %done, label %inspect
 inspect:
   %frame = getelementptr %Model, ptr %model, i32 0, i32 1
-  ${forget}
+  call void @${companion}_close(ptr %frame)
   %pool.at = getelementptr ptr, ptr %frame, i32 ${POOL}
   %pool = load ptr, ptr %pool.at
   %alone = icmp eq ptr %pool, null

@@ -49,10 +49,12 @@ class Toolchain:
     cpu: str = ""
     attributes: tuple[str, ...] = ()
     is_host: bool = False
+    """Whether it is for this very CPU, whose cache sizes are then known."""
 
     @staticmethod
     @cache
     def host() -> Toolchain:
+        """This machine's."""
         this = Toolchain(llvm.get_process_triple(), llvm.get_host_cpu_name(), is_host=True)
         listed = dict(llvm.get_host_cpu_features())
         if this.arch == "aarch64":
@@ -61,12 +63,14 @@ class Toolchain:
 
     @staticmethod
     def of(options: cc.Options) -> Toolchain:
+        """The one that a target's `LlvmOptions` name. Raises `TargetError` if LLVM cannot use them."""
         if not isinstance(options, LlvmOptions):
             raise cc.TargetError("a target with the key llvm must have LlvmOptions, or a subclass")
         return _resolve(options.mtriple, options.mcpu, options.mattr)
 
     @cached_property
     def arch(self) -> str:
+        """LLVM's name for the architecture, such as "x86_64"."""
         return str(llvm.get_triple_parts(self.triple).Arch)
 
     @property
@@ -83,6 +87,7 @@ class Toolchain:
 
     @cached_property
     def target_machine(self) -> Any:
+        """llvmlite's `TargetMachine`."""
         try:
             target = llvm.Target.from_triple(self.triple)
         except RuntimeError:
@@ -136,6 +141,7 @@ class Toolchain:
         return frozenset(names[int(n)] for n in inlined)
 
     def machine(self, cores: int | None) -> cc.Machine:
+        """What a kind's `describe` returns. Without `cores`, it takes the default for the target."""
         row = self.architecture
         _, width, registers = next(
             (unit for unit in row.units if unit.feature in self.features), ("", 4, row.scalar_registers)

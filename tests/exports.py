@@ -5,6 +5,8 @@ import re
 import subprocess
 
 import numpy as np
+import onnx
+from onnxruntime import quantization
 from support import random_inputs, relative_error
 
 import core_compiler as cc
@@ -66,3 +68,19 @@ def wrapper(path):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def quantized(model, folder, activations="QUInt8"):
+    """A model of one image, quantised by ONNX Runtime."""
+    shape = [size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim]
+
+    class Calibration(quantization.CalibrationDataReader):
+        batches = ({"x": np.random.default_rng(n).standard_normal(shape, np.float32)} for n in range(1, 4))
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    paths, kind = (folder / "float.onnx", folder / "int8.onnx"), quantization.QuantType[activations]
+    onnx.save(model, paths[0])
+    quantization.quantize_static(*paths, Calibration(), activation_type=kind, per_channel=True)
+    return onnx.load(paths[1])

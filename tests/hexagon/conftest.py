@@ -1,7 +1,6 @@
+import exports
 import numpy as np
-import onnx
 import pytest
-from onnxruntime import quantization
 
 from core_sdk import tools
 
@@ -23,21 +22,7 @@ def image():
 
 
 @pytest.fixture(scope="session")
-def quantized(tmp_path_factory, image):
-    """Quantises a model with ONNX Runtime."""
-
-    def quantize(model, activations="QUInt8"):
-        class Calibration(quantization.CalibrationDataReader):
-            batches = (image(model, seed) for seed in range(1, 4))
-
-            def get_next(self):
-                return next(self.batches, None)
-
-        folder = tmp_path_factory.mktemp("quantized")
-        onnx.save(model, folder / "float.onnx")
-        kind = quantization.QuantType[activations]
-        paths = folder / "float.onnx", folder / "int8.onnx"
-        quantization.quantize_static(*paths, Calibration(), activation_type=kind, per_channel=True)
-        return onnx.load(paths[1])
-
-    return quantize
+def quantized(tmp_path_factory):
+    return lambda model, *kind, **named: exports.quantized(
+        model, tmp_path_factory.mktemp("int8"), *kind, **named
+    )

@@ -33,6 +33,8 @@ class Architecture:
     """A CPU whose code, with `defaults`, runs on every other."""
     halves: str = ""
     """The feature that converts between float16 and float32."""
+    rounds: bool = True
+    """Whether LLVM has an instruction for `rint`. A call for each element would be slow."""
     pause: str = ""
     """An LLVM instruction for a thread that spins."""
     emulated_cpu: str = "max"
@@ -55,11 +57,12 @@ ARCHITECTURES = {
         halves="fp-armv8",
         pause="call void @llvm.aarch64.hint(i32 1)",
     ),
-    "arm": Architecture((VectorUnit("neon", 16, 16),), asked="vfp[34]|hwdiv-arm"),
+    "arm": Architecture((VectorUnit("neon", 16, 16),), asked="vfp[34]|hwdiv-arm", rounds=False),
     "thumb": Architecture(
         (VectorUnit("neon", 16, 16), VectorUnit("mve", 16, 8)),
         scalar_registers=10,
         asked="mclass|mve.fp|vfp[34]|hwdiv-arm",
+        rounds=False,
     ),
     "riscv64": Architecture(
         (*(VectorUnit(f"zvl{8 * n}b", n, 32) for n in (64, 32)), VectorUnit("v", 16, 32)),

@@ -9,9 +9,8 @@ from core_sdk import host
 
 from .emitter import Emitter
 from .options import LlvmOptions
+from .runtime import OBJECT as OBJECT
 from .toolchain import Toolchain
-
-OBJECT = "kernels.o"
 
 _NEVER_GENERATED = (
     "aes", "clflushopt", "clwb", "clzero", "cldemote", "enqcmd", "fsgsbase", "hreset", "invpcid", "kl",

@@ -80,7 +80,7 @@ class Emitter(ExpressionEmitter):
     def _store(self, stmt: ir.Store) -> None:
         buffer, index, mask, lanes = stmt.buffer, stmt.index, stmt.mask, stmt.index.lanes
         value = stmt.value.cast(DType.UINT8) if buffer.dtype is DType.BOOL else stmt.value
-        if buffer.dtype.size == 1 and lanes > 1:
+        if buffer.dtype.size == 1 and (lanes > 1 or not self.toolchain.architecture.rounds):
             value = quicken_rounding(value)
         base, stride = ir.lane_stride(index) or (None, None)
         has_masks = "avx512f" in self.toolchain.features and stride == 1

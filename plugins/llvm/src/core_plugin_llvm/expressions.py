@@ -15,6 +15,7 @@ from core_compiler import DType, ir
 from core_compiler.ir import Expr
 from core_sdk.algebra import vectormath
 
+from .rounding import rint
 from .toolchain import Toolchain
 
 _INSTRUCTIONS = {  # for floats, signed integers, and unsigned ones or bools
@@ -190,6 +191,8 @@ class ExpressionEmitter:
             return self.instruction(f"bitcast {self.typed(first)} to {result}")
         if x.op in vectormath.APPROXIMATIONS and x.dtype is DType.FLOAT32:
             return self.value(vectormath.APPROXIMATIONS[x.op](first))
+        if x.op == "rint" and x.dtype is DType.FLOAT32 and not self.toolchain.architecture.rounds:
+            return self.value(rint(first))
         if x.op in _BUILT_IN or x.op in ("neg", "select"):
             listed = ", ".join(self.typed(arg, x.lanes) for arg in x.args)
             if x.op in _BUILT_IN:

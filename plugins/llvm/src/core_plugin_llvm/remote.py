@@ -7,7 +7,8 @@ from core_sdk.export import Compiler, architecture, system
 from core_sdk.remote import Emulator, RemoteDevice, Runner, runner_source, transport_for
 
 from .api import api_source
-from .codegen import OBJECT, LlvmCodegen
+from .codegen import LlvmCodegen
+from .runtime import OBJECT
 
 
 class LlvmRemoteDevice(RemoteDevice):

@@ -49,6 +49,13 @@ def quicken_rounding(value: Expr) -> Expr:
     return (ir.bitcast(found.clamped + _MAGIC, DType.INT32) + found.zero).cast(value.dtype)
 
 
+def rint(x: Expr) -> Expr:
+    """Of a float32, by arithmetic: from 2 ** 23 on, every float is whole."""
+    size, sign = ir.unary("fabs", x), ir.bitcast(x, DType.UINT32) & 1 << 31
+    whole = ir.where(size < 2.0**23, size + 2.0**23 - 2.0**23, size)
+    return ir.bitcast(ir.bitcast(whole, DType.UINT32) | sign, DType.FLOAT32)
+
+
 def _skip_byte(x: Expr) -> Expr:
     """A value that is quantised and at once widened again, as before an addition, can stay a float."""
     if isinstance(x, ir.Apply) and x.op == "cast" and x.dtype is DType.FLOAT32:

@@ -4,6 +4,8 @@ from core_sdk.host import native_source
 
 from .toolchain import Toolchain
 
+OBJECT = "kernels.o"
+
 
 def runtime_source(toolchain: Toolchain, *, alone: bool = False) -> str:
     """The LLVM IR of the runtime. Unless it works `alone`, it needs threads, atomics and a heap."""

@@ -1,18 +1,5 @@
 """Runs programs on another machine or under an emulator, through a small runner on a pipe."""
 
-from .device import RemoteDevice, RemoteExecutable, Runner, runner_source
-from .features import FEATURE_BITS, lacking
-from .transport import QEMU, Emulator, Transport, transport_for
+import lazy_loader
 
-__all__ = [
-    "FEATURE_BITS",
-    "QEMU",
-    "Emulator",
-    "RemoteDevice",
-    "RemoteExecutable",
-    "Runner",
-    "Transport",
-    "lacking",
-    "runner_source",
-    "transport_for",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

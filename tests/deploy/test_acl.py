@@ -288,3 +288,19 @@ def test_the_doctor_names_the_command_that_fetches_it(monkeypatch, tmp_path):
     monkeypatch.setenv("CORE_DATA_DIR", str(tmp_path))
     with pytest.raises(cc.DeviceError, match=r"run `sdk fetch 'acl -version=24\.11'`"):
         doctor.probe(cc.Target.parse("acl -version=24.11"))
+
+
+@versions
+def test_a_bad_pixel_stays_in_its_windows_and_zeros_stay_zeros(version):
+    rng, graph = np.random.default_rng(0), cc.Graph()
+    x = rng.standard_normal((1, 20, 20, 32), np.float32)
+    x[0, 4, 4], x[0, 4, 14], x[0, 11:17, 6:13] = 1e9, np.nan, 0
+    for n, pads in enumerate([((1, 1), (1, 1)), ((0, 2), (1, 0))]):
+        window, weights = ops.Window((3, 3), (1, 1), pads, (1, 1)), rng.standard_normal((3, 3, 32, 16), "f")
+        image = graph.inputs.get("x") or graph.input("x", x.shape)
+        graph.output(f"y{n}", ops.conv(image, weights, window=window))
+    module = cc.compile(graph, f"acl -version={version}")
+    assert implementations(module)["conv.acl"] == 2
+    for result, expected in zip(module.run({"x": x}), graph.evaluate({"x": x}, wide=True), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-3, atol=1e-3)
+        np.testing.assert_array_equal(result == 0, expected == 0)

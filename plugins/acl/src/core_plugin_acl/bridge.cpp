@@ -3,6 +3,7 @@
 #include <arm_compute/runtime/NEON/functions/NEConvolutionLayer.h>
 #include <arm_compute/runtime/NEON/functions/NEDepthwiseConvolutionLayer.h>
 #include <arm_compute/runtime/NEON/functions/NEFullyConnectedLayer.h>
+#include <arm_compute/runtime/NEON/functions/NEGEMMConvolutionLayer.h>
 #include <arm_compute/runtime/NEON/functions/NEPoolingLayer.h>
 #include <arm_compute/runtime/Scheduler.h>
 #include <arm_compute/runtime/Tensor.h>
@@ -106,6 +107,11 @@ struct Call {
     PadStrideInfo steps(l.stride.x, l.stride.y, l.left, l.right, l.top, l.bottom,
                         DimensionRoundingType::FLOOR);
     Size2D dilation(l.dilation.x, l.dilation.y);
+    // Left to choose, the library would take Winograd's method, which turns exact zeros into noise and
+    // lets one huge or NaN pixel spoil windows that do not hold it.
+    if (l.kind == CONV && !l.scales && l.groups == 1 && l.size.x * l.size.y > 1 && l.stride.x * l.stride.y == 1)
+      return make<NEGEMMConvolutionLayer>(configure, &in, &weights, &bias, &out, steps, WeightsInfo(),
+                                          dilation, activation());
     if (l.kind == CONV)
       return make<NEConvolutionLayer>(configure, &in, &weights, &bias, &out, steps, WeightsInfo(),
                                       dilation, activation(), /* fast math */ false, l.groups);

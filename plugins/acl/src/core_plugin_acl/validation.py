@@ -67,9 +67,6 @@ def _fault_of_old_versions(layer: Layer) -> str | None:
         return "loses NaN in so small a product"
     if math.prod(layer.result[:3]) == 1 and any(map(math.isfinite, layer.bounds)):
         return "loses NaN in the activation of a single row"
-    none, half = ((0, 0), (0, 0)), tuple((n // 2, n // 2) for n in window.size)
-    if window.strides == (1, 1) and window.pads not in (none, half):
-        return "ignores such padding in its Winograd convolution"
     return None
 
 

@@ -11,7 +11,7 @@ from core_compiler import DType, ir
 from core_compiler.ir import Expr
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = ir.const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = ir.fma(total, x, coefficient)
@@ -28,13 +28,13 @@ def exp(x: Expr) -> Expr:
     rest = ir.fma(n, 355 / 512 - math.log(2), ir.fma(n, -355 / 512, x))
     series = (1.0, 0.999999707, 0.499991495, 0.166676362, 0.0418979311, 0.00829031476)
     half_power = ir.bitcast(ir.bitcast(biased, "int32") << 23, "float32")
-    return _polynomial(rest, [2 * c for c in series]) * half_power
+    return polynomial(rest, [2 * c for c in series]) * half_power
 
 
 def _saturating(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
     """An odd rational function, fitted to pass 1 just before `limit`, and cut off there."""
     x = ir.clamp(x, -limit, limit)
-    return ir.clamp(x * _polynomial(x * x, above) / _polynomial(x * x, below), -1.0, 1.0)
+    return ir.clamp(x * polynomial(x * x, above) / polynomial(x * x, below), -1.0, 1.0)
 
 
 def erf(x: Expr) -> Expr:

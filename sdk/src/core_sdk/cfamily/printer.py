@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
-from core_compiler import DType, ceil_div, ir
+from core_compiler import DType, aligned, ceil_div, ir
 
-from .dialect import Dialect, Parameter, stored
-from .expressions import Expressions, Value, bare
+from .dialect import Dialect, Parameter
+from .expressions import Expressions
+from .pieces import Value, bare
 
 
 def print_kernels(kernels: Iterable[ir.Kernel], dialect: Dialect) -> str:
@@ -25,21 +27,31 @@ class _Printer(Expressions):
         self.bind(kernel.task, "task")
         if kernel.thread is not None:
             self.bind(kernel.thread, "thread")
-        offset = 0
-        for buffer in kernel.allocations:
-            if buffer.scope == "shared":
+        shared = [buffer for buffer in kernel.allocations if buffer.scope == "shared"]
+        arrays, offset = [], 0
+        if self.dialect.pointers:
+            for buffer in shared:
                 self.allocate(buffer, offset)
-                offset += ceil_div(buffer.nbytes, 128) * 128
+                offset += aligned(buffer.nbytes)
+        else:
+            arrays = [self.array(number, buffer) for number, buffer in enumerate([*kernel.params, *shared])]
         for stmt in kernel.body:
             self.statement(stmt)
         parameters = [Parameter(self.names[buffer], buffer) for buffer in kernel.params]
-        return self.dialect.kernel(kernel, parameters, self.type(DType.INDEX), self.lines)
+        return [*arrays, *self.dialect.kernel(kernel, parameters, self.type(DType.INDEX), self.lines)]
+
+    def array(self, number: int, buffer: ir.Buffer) -> str:
+        lanes, written = self.widths.get(buffer, 1), any(x.buffer is buffer for x in self.stores)
+        element, count = self.type(self.dialect.stored(buffer.dtype), lanes), ceil_div(buffer.size, lanes)
+        return self.dialect.array(Parameter(self.names[buffer], buffer), number, element, count or 1, written)
 
     def allocate(self, buffer: ir.Buffer, offset: int = 0) -> None:
-        self.line(self.dialect.allocate(self.names[buffer], buffer, stored(buffer.dtype), offset))
+        self.line(
+            self.dialect.allocate(self.names[buffer], buffer, self.dialect.stored(buffer.dtype), offset)
+        )
 
     def block(self, opening: str, body: Sequence[ir.Stmt]) -> None:
-        self.line(f"{opening} {{")
+        self.line(f"{opening} {{".lstrip())
         self.pure = self.pure.new_child()
         for stmt in body:
             self.statement(stmt)
@@ -59,23 +71,34 @@ class _Printer(Expressions):
             case ir.Allocate(buffer) if buffer.scope == "local":
                 self.allocate(buffer)
             case ir.Store():
+                for x in stmt.exprs:
+                    if stmt.index.lanes > 1 and not x.pure:
+                        self.impure[x] = self.settled(x, always=True)
                 self.store(stmt)
-            case ir.Prefetch(address, level) if address.buffer.scope not in ("local", "shared"):
+            case ir.Prefetch(address, level) if (
+                self.dialect.pointers and address.buffer in self.kernel.params
+            ):
                 self.line(self.dialect.prefetch(self.scalar(address), level))
             case ir.Effect(call):
                 self.call(call)
             case ir.Barrier():
-                self.line(self.dialect.barrier)
+                self.line(self.barrier)
             case ir.If(condition, then, otherwise):
-                self.block(f"if ({bare(self.scalar(condition))})", then)
+                self.block(self.dialect.branch(bare(self.scalar(condition))), then)
                 if otherwise:
                     self.block("} else", otherwise)
                 self.line("}")
+            case ir.For(var, ir.Const(value=int(first)), ir.Const(value=int(last)), True, body) if (
+                not self.dialect.unroll
+            ):
+                for turn in range(first, last):
+                    self.block("", [ir.Let(var, ir.as_expr(turn)), *body])
+                    self.line("}")
             case ir.For(var, start, stop, unroll, body):
-                first, last = self.scalar(start), self.settled(stop, always=True)[0].text
+                bounds = self.scalar(start), self.settled(stop, always=True)[0].text
                 i = self.bind(var, self.identifier(var.name))
                 self.line(self.dialect.unroll * unroll)
-                self.block(f"for ({self.type(var.dtype)} {i} = {first}; {i} < {last}; {i}++)", body)
+                self.block(self.dialect.loop(i, self.type(var.dtype), *bounds), body)
                 self.line("}")
 
     def settled(self, x: ir.Expr, always: bool = False) -> Value:
@@ -85,23 +108,16 @@ class _Printer(Expressions):
             return value
         return tuple(map(self.copy, value))
 
-    def store(self, stmt: ir.Store) -> None:
-        buffer, dtype, lanes = stmt.buffer, stored(stmt.buffer.dtype), stmt.index.lanes
-        for x in stmt.exprs:
-            if lanes > 1 and not x.pure:
-                self.impure[x] = self.settled(x, always=True)
-        value = self.value(stmt.value if buffer.dtype.is_half else stmt.value.cast(dtype))
-        accesses = self.accesses(buffer, stmt.index, stmt.mask, lanes)
-        if len(accesses) != len(value):
-            scalars = iter(self.scatter(value))
-            value = tuple(self.gather([next(scalars) for _ in range(a.lanes)]) for a in accesses)
-        name = self.names[buffer]
-        for (offset, width, mask, aligned), piece in zip(accesses, value, strict=True):
-            text = f"{name}[{offset}] = {bare(piece.text)};"
-            if width > 1:
-                pointer = f"({name} + {offset})"
-                text = self.dialect.store(pointer, piece.text, buffer, dtype, width, aligned)
-            self.line(f"if ({bare(mask)}) {text}" if mask else text)
+    @cached_property
+    def barrier(self) -> str:
+        """The cheaper kind will do if no barrier can follow a write to global memory."""
+        stores = {x for x in self.stores if x.buffer in self.kernel.params}
+        written = False
+        for stmt in ir.statements(self.kernel.body):
+            written |= not stores.isdisjoint(ir.statements([stmt]) if isinstance(stmt, ir.For) else [stmt])
+            if written and isinstance(stmt, ir.Barrier):
+                return self.dialect.barrier
+        return self.dialect.shared_barrier or self.dialect.barrier
 
 
 def _are_temporaries(value: Value) -> bool:

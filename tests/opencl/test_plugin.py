@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -139,7 +140,10 @@ def test_a_build_failure_shows_the_log_and_names_the_kernel():
 
 
 def test_running_out_of_memory_is_a_clear_error(module):
-    huge = replace(module.program, plan=replace(module.program.plan, arena_bytes=1 << 50))
+    plan = module.program.plan
+    huge = replace(
+        module.program, plan=replace(plan, outputs=(cc.TensorSpec("y", (1 << 48,), cc.DType.INT8),))
+    )
     with pytest.raises(cc.DeviceError, match="ran out of memory while loading"):
         module.device.load(huge)
     with pytest.raises(cc.TargetError, match="has room for"):
@@ -150,7 +154,7 @@ def test_a_run_only_copies_launches_and_synchronises_once(module, monkeypatch):
     inputs = random_inputs(product())
     expected = module.run(inputs)
     executable, calls = module.executable, []
-    queue = executable._queue
+    queue = module.device._queue
     with monkeypatch.context() as patch:
         patch.setattr(cl, "Buffer", None)
         patch.setattr(cl.Kernel, "set_arg", None)
@@ -222,3 +226,48 @@ def test_a_strategy_for_a_family_sees_every_convolution():
     assert "separable_conv.gpu" in implementations(None)
     convolutions = {name for name in implementations(cc.Registry(Plugin())) if "conv" in name}
     assert convolutions == {"conv.mali"}
+
+
+FORK = """
+import os, signal, core_compiler as cc
+graph = cc.Graph()
+graph.output("y", graph.input("x", (2,)) + 1.0)
+module = cc.compile(graph, "opencl")
+module.run({"x": [1, 2]})
+if not os.fork():
+    signal.alarm(60)
+    for use in (lambda: module.run({"x": [1, 2]}), lambda: cc.compile(graph, "opencl")):
+        try:
+            use()
+        except cc.DeviceError as error:
+            print(error)
+    del module
+    raise SystemExit
+print(os.wait()[1], module.run({"x": [3, 4]})[0])
+"""
+
+
+def test_without_a_home_it_runs_and_a_forked_child_is_refused_at_once(tmp_path):
+    (home := tmp_path / "home").write_text("a file, so that no folder can be made in it")
+    environment = {k: v for k, v in os.environ.items() if "CACHE" not in k} | {"HOME": str(home)}
+    *child, parent = subprocess.check_output(
+        [sys.executable, "-c", FORK], env=environment, text=True
+    ).splitlines()
+    assert len(child) == 2 and all('get_context("spawn")' in line for line in child)
+    assert parent == "0 [4. 5.]"
+
+
+def test_a_kernel_keeps_to_the_bytes_of_arguments_that_the_driver_takes():
+    graph, target = cc.Graph(), cc.Target.parse("opencl")
+    graph.output("y", ops.concat(*(graph.input(f"x{n}", (1,)) for n in range(300)), axis=0))
+    steps = check_against_definition(graph, target).program.plan.steps
+    assert max(16 * len(step.args) for step in steps) <= platforms.choose(target.options).max_parameter_size
+
+
+def test_fma_is_asked_for_only_where_it_is_fast():
+    source = codegen.OpenCLCodegen().source(
+        cc.lower(product(), "opencl").kernels[0], cc.Target.parse("opencl")
+    )
+    preprocess = partial(subprocess.check_output, input=source, text=True)
+    assert "fma(" not in preprocess(["cc", "-E", "-"])
+    assert "fma(" in preprocess(["cc", "-E", "-DFP_FAST_FMAF", "-"])

@@ -19,6 +19,13 @@ class OpenCLDialect(Dialect):
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
+// An fma that the hardware lacks is emulated. A contraction is fused only where that is quick.
+#if defined(FP_FAST_FMAF) || defined(cl_nv_compiler_options)
+#define MULTIPLY_ADD(T) static T fma_##T(T a, T b, T c) { return fma(a, b, c); }
+#else
+#define MULTIPLY_ADD(T) static T fma_##T(T a, T b, T c) { _Pragma("OPENCL FP_CONTRACT ON") return a * b + c; }
+#endif
+MULTIPLY_ADD(float)
 """
     types: ClassVar[Mapping[DType, str]] = {
         DType.INT8: "char",
@@ -60,6 +67,9 @@ class OpenCLDialect(Dialect):
     def vector_type(self, dtype: DType, lanes: int) -> str:
         return f"{self.types[dtype]}{lanes}"
 
+    def declare_vector(self, dtype: DType, lanes: int) -> str:
+        return f"MULTIPLY_ADD({self.type(dtype, lanes)})" if dtype is DType.FLOAT32 else ""
+
     def vector(self, elements: Sequence[str], dtype: DType) -> str:
         listed = elements if len(set(elements)) > 1 else elements[:1]
         scalar = f"({self.type(dtype)})" * (not dtype.is_float)
@@ -77,6 +87,7 @@ class OpenCLDialect(Dialect):
         return f"as_{self.type(*result)}({value})"
 
     def function(self, name: str, args: Sequence[str], dtype: DType, lanes: int) -> str:
+        name = f"fma_{self.type(dtype, lanes)}" if name == "fma" and dtype is DType.FLOAT32 else name
         return f"{name}({', '.join(args)})"
 
     def allocate(self, name: str, buffer: ir.Buffer, dtype: DType, offset: int) -> str:

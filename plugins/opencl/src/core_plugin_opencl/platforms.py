@@ -8,11 +8,15 @@ from typing import TypeVar
 import pyopencl as cl
 
 import core_compiler as cc
+from core_sdk import driver
 
+from .caches import lend_a_cache
 from .options import FAMILIES, Family, Options
 from .pocl import name_the_processor
 
 _Named = TypeVar("_Named", cl.Platform, cl.Device)
+
+DRIVER = "OpenCL"
 
 _NO_PLATFORM = (
     "there is no OpenCL device. Install your GPU's OpenCL driver, or for a CPU device run "
@@ -47,7 +51,9 @@ def _matching(choices: Sequence[_Named], wish: str | None) -> list[_Named]:
 def choose(options: cc.Options) -> cl.Device:
     """Among the devices that fit: a GPU of the `-device`'s vendor, any GPU, or else the first."""
     assert isinstance(options, Options)
+    driver.claim(DRIVER)
     try:
+        lend_a_cache()
         devices = {platform: platform.get_devices() for platform in cl.get_platforms()}
     except cl.Error:
         devices = {}
@@ -98,12 +104,15 @@ def describe(options: Options) -> cc.Machine:
         family = family._replace(warp=device.wavefront_width_amd)
     threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
     shared = device.local_mem_size
+    missing = ["float64"] * ("cl_khr_fp64" not in features)
+    if device.profile == "EMBEDDED_PROFILE" and "cles_khr_int64" not in features:
+        missing += ["int64", "uint64"]
     return cc.Machine(
         execution="grid",
         name=identity(device),
         cores=options.num_cores or device.max_compute_units,
         features=frozenset(features),
-        missing_dtypes=frozenset(() if "cl_khr_fp64" in features else ("float64",)),
+        missing_dtypes=frozenset(missing),
         vector_bytes=vector_bytes,
         registers=family.registers,
         max_threads=min(threads, options.max_num_threads or threads),
@@ -112,4 +121,6 @@ def describe(options: Options) -> cc.Machine:
         shared_bytes=min(shared, options.max_shared_memory_per_block or shared),
         max_buffer_bytes=device.max_mem_alloc_size,
         max_total_bytes=device.global_mem_size,
+        max_arguments=device.max_parameter_size // 16,  # a pointer and an offset
+        separate_buffers=True,
     )

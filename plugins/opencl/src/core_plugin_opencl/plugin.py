@@ -46,17 +46,9 @@ def passes() -> list[cc.Pass]:
 
 @cc.hookimpl
 def intrinsics() -> list[cc.ir.Intrinsic]:
-    shuffle = cc.ir.Intrinsic(
-        "shuffle_xor",
-        "opencl",
-        ("float32", "int32"),
-        "float32",
-        emit={"opencl": _SHUFFLE},
-        meaning=lambda values, masks: [values[n ^ mask] for n, mask in enumerate(masks)],
-        features=frozenset({"ptx"}),
-        collective=32,
-    )
-    return [shuffle]
+    from core_sdk.driver import shuffle_xor
+
+    return [shuffle_xor("opencl", {"opencl": _SHUFFLE}, 32, "ptx")]
 
 
 @cc.hookimpl

@@ -146,7 +146,7 @@ class Dialect(ABC):
         return f"({a} {symbol} {b})"
 
     def select(self, condition: str, then: str, otherwise: str) -> str:
-        """A choice by one bool. A masked load is a `then`, so it must be skipped or else be harmless."""
+        """A choice by one bool. With `pointers`, it must skip the operand that it does not choose."""
         return f"({condition} ? {then} : {otherwise})"
 
     def convert(self, value: str, dtype: DType, lanes: int) -> str:

@@ -55,6 +55,20 @@ class Memory(Pieces, ABC):
 
     def accesses(self, buffer: ir.Buffer, index: Expr, mask: Expr | None, lanes: int) -> list[Access]:
         """The fewest reads or writes that cover the lanes of `index`."""
+        accesses = self._cover(buffer, index, mask, lanes)
+        if self.dialect.pointers or (
+            index.lo >= 0 and (index.hi < buffer.size or buffer in self.kernel.params)
+        ):
+            return accesses
+        # An array's index may be refused if it is a constant out of bounds, even where it is never reached.
+        return [x._replace(offset=self._variable("at", DType.INDEX, 1, x.offset)) for x in accesses]
+
+    def _variable(self, wish: str, dtype: DType, lanes: int, value: str) -> str:
+        name = self.identifier(wish)
+        self.line(self.dialect.variable(name, self.type(dtype, lanes), value, False))
+        return name
+
+    def _cover(self, buffer: ir.Buffer, index: Expr, mask: Expr | None, lanes: int) -> list[Access]:
         masks = [piece.text for piece in self.lanes(mask, lanes)] if mask is not None else [""] * lanes
         if not self.dialect.pointers and (width := self.widths[buffer]) > 1:
             return self._in_vectors(index, masks, width, self.run(buffer, index, mask) >= width)
@@ -89,15 +103,23 @@ class Memory(Pieces, ABC):
                 text = self.dialect.load(self.dialect.address(name, offset), x.buffer, dtype, lanes, aligned)
             else:
                 text = self.dialect.read(name, x.buffer, offset) + f"[{part}]" * bool(part)
-            piece = Piece(text, dtype, lanes)
             pieces.append(
-                self.select(Piece(mask, DType.BOOL), piece, self.zero(dtype, lanes)) if mask else piece
+                self._masked(mask, Piece(text, dtype, lanes)) if mask else Piece(text, dtype, lanes)
             )
         if len(pieces) != len(self.cut(x.lanes)):
             pieces = list(self.regroup(self.scatter(pieces)))
         if x.dtype is DType.BOOL:
             return tuple(self.compare("!=", p, self.zero(dtype, p.lanes)) for p in pieces)
         return tuple(self.convert(piece, x.dtype) for piece in pieces)
+
+    def _masked(self, mask: str, load: Piece) -> Piece:
+        zero = self.zero(load.dtype, load.lanes)
+        if self.dialect.pointers:
+            return self.select(Piece(mask, DType.BOOL), load, zero)
+        # A shading language's select reads both operands.
+        name = self._variable("masked", load.dtype, load.lanes, zero.text)
+        self.line(f"{self.dialect.branch(bare(mask))} {{ {name} = {load.text}; }}")
+        return load._replace(text=name)
 
     def store(self, stmt: ir.Store) -> None:
         buffer, name, dtype = stmt.buffer, self.names[stmt.buffer], self.dialect.stored(stmt.buffer.dtype)

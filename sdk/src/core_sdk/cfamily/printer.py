@@ -72,7 +72,7 @@ class _Printer(Expressions):
                 self.allocate(buffer)
             case ir.Store():
                 for x in stmt.exprs:
-                    if stmt.index.lanes > 1 and not x.pure:
+                    if stmt.index.lanes > 1 and not (x.pure or isinstance(x, ir.Register)):
                         self.impure[x] = self.settled(x, always=True)
                 self.store(stmt)
             case ir.Prefetch(address, level) if (

@@ -85,6 +85,19 @@ def test_special_values_and_exact_quotients():
     np.testing.assert_array_equal(applied(ops.div, PORTABLE, whole * 41, whole), 41)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_masked_loads_whose_constant_addresses_stray(dtype):
+    class Plugin:
+        @cc.hookimpl
+        def strategies(self):
+            whole = lambda k, w: w.store(k, cc.ir.lane(8), w.definition[cc.ir.lane(8)])  # noqa: E731
+            return [cc.Strategy("pad", "webgpu", cc.Schedule("pad.whole", whole))]
+
+    x, target = np.arange(1, 4).astype(dtype), cc.Target.parse(PORTABLE, cc.Registry(Plugin()))
+    padded = applied(lambda x: ops.pad(x, 0, pads=((2, 3),)), target, x)
+    np.testing.assert_array_equal(padded, np.pad(x, (2, 3)))
+
+
 def test_int64_keeps_all_of_its_bits():
     a, b = np.random.default_rng(0).integers(1, 2**63, (2, 50)) >> np.array([[0], [30]])
     np.testing.assert_array_equal(applied(lambda a, b: a / b - a * b, PORTABLE, a, b), a // b - a * b)

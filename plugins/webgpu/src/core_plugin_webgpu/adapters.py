@@ -1,7 +1,6 @@
 """Finds the GPU that a target means, and its limits."""
 
 from functools import cache
-from typing import Any
 
 import wgpu
 
@@ -18,8 +17,7 @@ _LIMITS = {  # For each field of a machine: WebGPU's name, and the specification
     "max_threads": ("max-compute-invocations-per-workgroup", 256),
     "max_blocks": ("max-compute-workgroups-per-dimension", 65_535),
 }
-_DEFAULTS: dict[str, Any] = dict(_LIMITS.values())
-_NVIDIA, _AMD = 0x10DE, 0x1002
+_DEFAULTS, _NVIDIA, _AMD = dict(_LIMITS.values()), 0x10DE, 0x1002
 
 
 @cache

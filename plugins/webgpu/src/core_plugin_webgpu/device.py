@@ -7,22 +7,22 @@ import numpy as np
 import wgpu
 
 import core_compiler as cc
-from core_sdk import driver
-from core_sdk.driver import mesa
+from core_sdk.driver import Argument, Call, Device, mesa
 
 from .adapters import connect
 
 
-class Device(driver.Device):
+class WebGpuDevice(Device):
     api, errors = "WebGPU", (wgpu.GPUError,)
+    _ready: tuple[object, Any] = None, None
+    _has_waited = False
 
     def __init__(self, target: cc.Target) -> None:
         super().__init__(target)
-        self.gpu = connect(target.options)
+        self.gpu = connect(target.options)  # type: ignore[arg-type]
         self.description = self.gpu.adapter.summary
         self.emulated = self.gpu.adapter.info["adapter_type"] == "CPU"
         self.most_turns = mesa.MOST_TURNS if "llvmpipe" in self.description else None
-        self._ready: tuple[object, Any] = None, None
 
     def allocate(self, nbytes: int) -> wgpu.GPUBuffer:
         return self.gpu.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST")
@@ -32,8 +32,9 @@ class Device(driver.Device):
 
     def copy_out(self, data: cc.Array, memory: wgpu.GPUBuffer) -> None:
         data[:] = np.asarray(self.gpu.queue.read_buffer(memory, 0, cc.aligned(data.size, 4)))[: data.size]
+        self._has_waited = True
 
-    def build(self, artifact: cc.Artifact, calls: Sequence[driver.Call]) -> list[Any]:
+    def build(self, artifact: cc.Artifact, calls: Sequence[Call]) -> list[Any]:
         pipelines = {name: self._pipeline(name, code.decode()) for name, code in artifact.files.items()}
         return [(pipelines[x.kernel], self._bind(pipelines[x.kernel], x.args), x.blocks) for x in calls]
 
@@ -41,7 +42,7 @@ class Device(driver.Device):
         module = self.gpu.create_shader_module(label=name, code=code)
         return self.gpu.create_compute_pipeline(label=name, layout="auto", compute={"module": module})
 
-    def _bind(self, pipeline: wgpu.GPUComputePipeline, args: Sequence[driver.Argument]) -> wgpu.GPUBindGroup:
+    def _bind(self, pipeline: wgpu.GPUComputePipeline, args: Sequence[Argument]) -> wgpu.GPUBindGroup:
         ranges = ({"buffer": x.memory, "offset": x.offset, "size": x.nbytes} for x in args)
         entries = [{"binding": number, "resource": x} for number, x in enumerate(ranges)]
         return self.gpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
@@ -63,5 +64,7 @@ class Device(driver.Device):
         return encoder.finish()
 
     def wait(self) -> None:
-        self.gpu.queue.submit([])  # Copies wait for a submission.
-        self.gpu.queue.on_submitted_work_done_sync()
+        if not self._has_waited:
+            self.gpu.queue.submit([])  # Copies wait for a submission.
+            self.gpu.queue.on_submitted_work_done_sync()
+        self._has_waited = False

@@ -41,4 +41,4 @@ def codegen(key: str) -> cc.Codegen | None:
 
 @cc.hookimpl
 def device(key: str, target: cc.Target) -> cc.Device | None:
-    return import_module(".device", __package__).Device(target) if key == "webgpu" else None
+    return import_module(".device", __package__).WebGpuDevice(target) if key == "webgpu" else None

@@ -15,8 +15,7 @@ class Wgsl(Dialect):
     prelude = """\
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }  // Unlike a constant, it may be infinite.
 fn divide(a: f32, b: f32) -> f32 {  // A GPU's own may miss even an exact quotient.
-  let q = a / b;
-  let better = q + fma(-q, b, a) / b;
+  let q = a / b; let better = q + fma(-q, b, a) / b;
   return select(q, better, (better * b == a) & !(q * b == a));
 }"""
     types, missing_functions = _TYPES, frozenset(FORMULAS)
@@ -29,7 +28,7 @@ fn divide(a: f32, b: f32) -> f32 {  // A GPU's own may miss even an exact quotie
         return [
             f"@compute @workgroup_size({kernel.threads})",
             "fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) place: u32) {",
-            "  let task = i32(block.x); let thread = i32(place);",
+            f"  let task = i32(block.x); let thread = i32(place % {kernel.threads});",  # states its range
             *(f"  _ = &{p.name};" for p in parameters),  # A binding must be used.
             *body,
             "}",

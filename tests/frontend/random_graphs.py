@@ -1,6 +1,6 @@
 """Compares seeded random graphs, optimised and compiled, with ONNX Runtime.
 
-    python tests/frontend/random_graphs.py TARGET... [--count N] [--first SEED] [--show]
+    python tests/frontend/random_graphs.py TARGET... [--count N] [--first SEED] [--free] [--show]
 
 A graph grows one node at a time, and ONNX Runtime runs each proposal on the actual inputs. That
 drops invalid ones, and lets a node that jumps (a comparison, a rounding) be given only inputs on
@@ -8,6 +8,7 @@ which rounding errors cannot tip it.
 """
 
 import argparse
+import contextlib
 import itertools
 import math
 import sys
@@ -35,8 +36,8 @@ def rule(weight=1):
 class Grower:
     """`arrays` has the contents of every name. Those in `exact` are alike on every runtime."""
 
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
+    def __init__(self, seed, free=False):
+        self.rng, self.free = np.random.default_rng(seed), free
         self.opset = self.pick(13, 17, 18, 19, 21)
         self.arrays, self.nodes, self.inputs, self.constants = {}, [], [], []
         self.tensors, self.exact = [], set()
@@ -76,7 +77,7 @@ class Grower:
         if self.rng.random() < 0.5:
             return self.pick(*filter(fits, self.tensors))
         shape = [self.pick(n, n, 1) for n in x.shape][self.pick(0, self.between(0, x.ndim)) :]
-        return self.real(shape, constant=self.rng.random() < 0.7)
+        return self.real(shape, constant=self.rng.random() < (0.1 if self.free else 0.7))
 
     def add(self, op, *inputs, outputs=1, exact=False, **attrs):
         names = [f"t{len(self.arrays) + n}" for n in range(outputs)]
@@ -84,7 +85,11 @@ class Grower:
         given = [name for name in dict.fromkeys(inputs) if name]
         feeds = {name: self.arrays[name] for name in given}
         results = onnx_runtime(self.model([node], given, names, []))(feeds)
-        if not all(0 < x.size <= MAX_ELEMENTS and np.abs(x * 1.0).max() < 1e3 for x in results):
+        if not all(
+            (op == "Slice" and x.dtype == np.int64)
+            or (0 < x.size <= MAX_ELEMENTS and np.abs(x * 1.0).max() < 1e3)
+            for x in results
+        ):
             raise ValueError("the result is empty, too large or not finite")
         self.nodes.append(node)
         self.arrays.update(zip(names, results, strict=True))
@@ -168,6 +173,15 @@ def transpose(g, name, x):
 
 @rule(4)
 def reshape(g, name, x):
+    if g.free and g.pick(True, True, False):  # as exporters do it: merge two axes by their measured sizes
+        axis, measured = g.between(0, x.ndim - 1), g.add("Shape", name)
+        before, after = (
+            g.add("Slice", measured, g.ints([a]), g.ints([b])) for a, b in ((0, axis), (axis + 2, 9))
+        )
+        merged = g.add("Reshape", name, g.add("Concat", before, g.ints([-1]), after, axis=0), exact=True)
+        if g.pick(True, False):
+            g.add("Reshape", g.add("Tanh", merged), measured)
+        return
     shape, left = [], x.size
     for n in x.shape[: g.between(0, x.ndim)]:
         shape, left = [*shape, n], left // n
@@ -328,9 +342,9 @@ def resize(g, name, x):
     g.add("Resize", name, "", g.leaf(np.float32(scales)), mode=mode, coordinate_transformation_mode=rule)
 
 
-def generate(seed):
+def generate(seed, free=False):
     """A model, its inputs, and the outputs that ONNX Runtime gave."""
-    g = Grower(seed)
+    g = Grower(seed, free)
     shape = [g.pick(*SIZES) for _ in range(g.pick(1, 2, 3, 3, 4, 4, 4, 4, 5))]
     while math.prod(shape) > MAX_ELEMENTS // 4:
         shape[np.argmax(shape)] //= 2
@@ -356,24 +370,58 @@ def compare(target, model, inputs, expected):
         np.testing.assert_allclose(result, wanted, 0, 3e-4 * max(np.abs(wanted).max(), 1))
 
 
+def compare_free(target, seed, draws=5):
+    """Frees some sizes, and runs one module at several. Gives how many were valid, and the programs made."""
+    model, inputs, _ = generate(seed, free=True)
+    rng, first = np.random.default_rng(seed), next(iter(inputs.values())).shape
+    freed = {n for n in first if n > 1 and rng.random() < 0.7} or {max(first)}
+    for port in model.graph.input:
+        for axis in port.type.tensor_type.shape.dim:
+            if axis.dim_value in freed:
+                axis.dim_param = f"n{axis.dim_value}"
+    module, theirs, valid = cc.compile(model, target), onnx_runtime(model), 0
+    for draw in range(draws):
+        sizes = {
+            n: int(rng.choice([n, 0, 1, n + 1, 2 * n, rng.integers(2, 20)])) if draw else n for n in freed
+        }
+        feed = {name: np.resize(x, [sizes.get(n, n) for n in x.shape]) for name, x in inputs.items()}
+        try:
+            # ONNX Runtime can crash on an empty tensor, and lets some invalid sizes through.
+            expected = cc.read(model, shapes={name: x.shape for name, x in feed.items()}).evaluate(feed)
+            expected = expected if 0 in sizes.values() else theirs(feed)
+        except Exception:
+            with contextlib.suppress(cc.InputError):
+                module.run(feed)
+            continue
+        for result, wanted in zip(module.run(feed), expected, strict=True):
+            if not wanted.size and any(node.op_type == "Reshape" for node in model.graph.node):
+                result = result.reshape(wanted.shape)  # beside a 0, a -1 could be anything
+            assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype), sizes
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+            np.testing.assert_allclose(result, wanted, 0, 3e-4 * scale, err_msg=str(sizes))
+        valid += 1
+    return valid, module
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="+")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--show", action="store_true", help="print each graph that fails")
+    parser.add_argument("--free", action="store_true", help="free some sizes, and run at several")
     options = parser.parse_args()
     failures = 0
     seeds = range(options.first, options.first + options.count)
     for seed, target in itertools.product(seeds, options.targets):
         if target == options.targets[0]:
-            case = generate(seed)
+            case = generate(seed, options.free)
         try:
-            compare(target, *case)
+            compare_free(target, seed) if options.free else compare(target, *case)
         except Exception as error:
             failures += 1
             print(f"seed {seed} on {target}: {' '.join(repr(error).split())[:300]}", flush=True)
             if options.show:
-                print(cc.read(case[0]), *map(helper.printable_node, case[0].graph.node), sep="\n")
+                print(*map(helper.printable_node, case[0].graph.node), sep="\n")
     print(f"{options.count} graphs from seed {options.first} on {options.targets}: {failures} failed")
     sys.exit(bool(failures))

@@ -18,25 +18,27 @@ def dense(*rows):
     return check(inputs=[{"x": real(n, 64)} for n in rows], **DENSE)
 
 
-def test_each_shape_is_compiled_once():
-    assert len(dense(3, 5, 3, 0, 5).modules) == 3
+def test_limits_grow_by_leaps():
+    assert len(dense(3, 5, 3, 0, 8).modules) == 1
+    assert len(dense(1, 2, 9, 64, 7, 1).modules) == 3
 
 
-def test_the_cache_of_shapes_is_bounded():
+def test_the_programs_that_are_held_are_bounded():
     module = dense(1)
     module.capacity = 2
-    for rows in (2, 1, 3, 4, 1):
+    for rows in (2, 1, 9, 70, 1):
         assert module.run({"x": real(rows, 64)})[0].shape == (rows, 512)
-    assert [x.inputs[0].shape[0] for x in module.modules.values()] == [4, 1]
+    assert sorted(x.program.plan.inputs[0].shape[0] for x in module.modules.values()) == [64, 512]
 
 
 def test_weights_are_packed_held_and_saved_once(monkeypatch, tmp_path):
     packed, write = [], Weight.write
     monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(Weight, "write", lambda *both: (packed.append(both), write(*both)))
+    monkeypatch.setattr(Weight, "write", lambda *both: (packed.append(None), write(*both)))
     for _ in ("compiled", "from the disk cache"):
+        module = first = second = None
         gc.collect()
-        module = dense(96, 192)
+        module = check(inputs=[{"x": real(n, 64)} for n in (50, 192)], **DENSE | {"w": real(64, 512, seed=7)})
         first, second = (x.program.constants for x in module.modules.values())
         assert len(packed) == len(first) == 1
         assert first[0] is second[0]
@@ -55,15 +57,15 @@ def test_weights_that_differ_are_not_shared():
     )
 
 
-def test_a_saved_module_holds_its_shapes_and_refuses_others(tmp_path):
+def test_a_saved_module_takes_any_size_within_its_limits(tmp_path):
     module = dense(3)
-    module.prepare({"x": (5, 64)})
+    module.prepare({"n": 20})
     module.save(tmp_path / "m.ccm")
     loaded = cc.load(tmp_path / "m.ccm")
-    for rows in (3, 5):
+    for rows in (0, 3, 5, 64):
         assert_close(loaded.run({"x": real(rows, 64)}), module.run({"x": real(rows, 64)}), 0)
-    with pytest.raises(cc.InputError, match=r"given 'x' of shape \[4, 64\].*holds.*\[3, 64\].*\[5, 64\]"):
-        loaded.run({"x": real(4, 64)})
+    with pytest.raises(cc.InputError, match=r"given 'x' of shape \[65, 64\].*holds.*n <= 8.*n <= 64.*limits"):
+        loaded.run({"x": real(65, 64)})
 
 
 def test_what_needs_one_program_says_how_to_get_one(tmp_path):
@@ -98,6 +100,7 @@ PICK = "mask = Greater(s, t) found = NonZero(mask) i = Squeeze(found, zero) rows
 AFTER_PICKING = {
     "elementwise": "a = Mul(rows, rows) y = Add(a, row)",
     "reductions": "a = ReduceMax(rows, zero) b = ReduceSum(rows, zero) y = Max(a, b)",
+    "sums": "y = CumSum(rows, nought)",
     "rows": "a = MatMul(rows, w) b = Softmax(a) y = ReduceMean<keepdims=0>(b, one)",
     "no bias": 'y = Gemm(rows, w, "")',
     "concat": "a = Concat<axis=0>(rows, x, rows) y = Concat<axis=1>(a, a)",
@@ -123,16 +126,17 @@ def test_one_program_serves_every_size_that_data_gives(name):
     assert not isinstance(module, cc.DynamicModule) or len(module.modules) == 1
 
 
-def test_an_operator_without_a_rule_is_compiled_for_each_size():
-    module = check(PICK + "y = CumSum(rows, nought)", picks(0, 1, 0), **NUMBERS)
+def test_an_operator_that_needs_a_counted_size_is_compiled_for_each():
+    module = check(PICK + "y = SplitToSequence(rows)", picks(0, 1, 0), **NUMBERS)
     assert len(module.modules) == 3
+    assert "node 'y' (SplitToSequence) needs the value" in module.explain()
 
 
 def test_sizes_that_only_happen_to_be_equal():
     text = PICK + "down = Less(u, t) others = Compress<axis=0>(x, down) y = Add(rows, others)"
     feeds = [feed | {"u": 2 * feed["t"] - feed["s"]} for feed in picks(0, 1, 2, 3)]
     module = check(text, feeds, **NUMBERS)
-    assert sum("true" in route for route in module.modules) == 1
+    assert len(module.modules) == 1
     one_row = feeds[0] | {"u": np.float32([-1] + [1] * 39)}
     assert_close(module.run(one_row), [real(40, 4)[real(40) > 0] + real(40, 4)[0]])
 

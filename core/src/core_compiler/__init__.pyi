@@ -1,5 +1,5 @@
 from . import ir as ir, sizes as sizes
-from .compiler import compile as compile, load as load, lower as lower, read as read
+from .compiler import compile as compile, lower as lower, read as read
 from .dtypes import (
     ALIGNMENT as ALIGNMENT,
     Array as Array,
@@ -18,6 +18,7 @@ from .errors import (
     ModelError as ModelError,
     PluginError as PluginError,
     ScheduleError as ScheduleError,
+    ShapeError as ShapeError,
     TargetError as TargetError,
     suggest as suggest,
 )
@@ -35,11 +36,11 @@ from .graph.compute import (
 )
 from .graph.evaluator import Evaluator as Evaluator
 from .graph.graph import Graph as Graph, Rule as Rule
+from .graph.measures import measured as measured, sizes_in as sizes_in
 from .graph.passes import Group as Group, fuse as fuse, scalar as scalar
 from .graph.tracing import (
     Argument as Argument,
     Loop as Loop,
-    Parameter as Parameter,
     Sized as Sized,
     Trace as Trace,
     Traceable as Traceable,
@@ -65,7 +66,6 @@ from .lowering.dispatcher import (
 )
 from .lowering.pipeline import Chooser as Chooser, Lowering as Lowering, optimize as optimize
 from .lowering.placement import Placement as Placement
-from .lowering.planning import allocate_constants as allocate_constants, constant_offsets as constant_offsets
 from .lowering.strategy import (
     ANY_OP as ANY_OP,
     Config as Config,
@@ -105,9 +105,11 @@ from .runtime.cache import (
     recall as recall,
     remember as remember,
 )
+from .runtime.constants import allocate_constants as allocate_constants, constant_offsets as constant_offsets
 from .runtime.cores import usable_cores as usable_cores
 from .runtime.dynamic import DynamicModule as DynamicModule
 from .runtime.files import replacing as replacing, spare as spare
+from .runtime.loading import load as load
 from .runtime.module import Module as Module
 from .runtime.program import (
     Artifact as Artifact,
@@ -121,6 +123,7 @@ from .runtime.program import (
     Step as Step,
     TensorSpec as TensorSpec,
 )
+from .runtime.routes import Parameter as Parameter
 from .runtime.storage import read_program as read_program
 from .sizes import (
     FreeSizeError as FreeSizeError,

@@ -4,36 +4,42 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import get_args
+from typing import TypeAlias, get_args
 
-from .dtypes import Shape
 from .errors import InputError, ModelError, suggest
 from .graph.graph import Graph
-from .graph.tracing import Route, Trace, Traceable
 from .lowering.pipeline import Chooser, Lowering, optimize
 from .lowering.placement import lowered
 from .lowering.planning import pack_and_discard
 from .lowering.records import chooser
-from .lowering.sharing import WeightPool
+from .lowering.specialising import Specialiser
+from .lowering.variants import PinnedError, Variants
 from .plugins.backend import Frontend, Precision
 from .plugins.offload import host_of
 from .plugins.registry import Registry
 from .plugins.target import Target, TargetLike
 from .runtime import cache
-from .runtime.dynamic import DynamicModule, free_shapes, route_of, with_shapes
+from .runtime.dynamic import DynamicModule
 from .runtime.module import Module
-from .runtime.program import Program
-from .runtime.storage import Flow, read_module
+from .runtime.routes import free_shapes, size_names, with_shapes
+from .runtime.storage import Flow
+
+Sizes: TypeAlias = Mapping[str, Sequence[int] | int]
+
+_BUDGET = 1 << 30
+"""The bytes that one tensor may take, for the sake of limits that nobody asked for."""
 
 
 def compile(
     model: object,
     target: TargetLike = "default",
     *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Sizes | None = None,
+    limits: Sizes | None = None,
     precision: Precision | None = None,
     registry: Registry | None = None,
     remote: str | None = None,
@@ -42,14 +48,14 @@ def compile(
 ) -> Module:
     """Compiles a `Graph`, or a file or object that a front end reads.
 
-    `shapes` fixes the shapes of inputs; any left free make a `DynamicModule`. `precision` lets
-    products use a narrower type than the model's. `registry` is a private set of plugins, `remote`
-    the URL of a device to run on, `records` a file of tuning records to apply, and `choose`
-    overrides dispatch.
+    `shapes` fixes inputs' shapes, or free sizes by their names, and `limits` bounds them in the same
+    way. Any left free make a `DynamicModule`. `precision` lets products use a narrower type than the
+    model's. `registry` is a private set of plugins, `remote` the URL of a device to run on, `records`
+    a file of tuning records to apply, and `choose` overrides dispatch.
     """
     target = Target.parse(target, registry)
     _check_precision(precision)
-    module = _compile(model, target, shapes, precision, remote, records, choose)
+    module = _compile(model, target, (_checked(shapes), _checked(limits)), precision, remote, records, choose)
     module.sources = tuple(Path(x).absolute() for x in (model, records) if isinstance(x, str | os.PathLike))
     return module
 
@@ -57,20 +63,20 @@ def compile(
 def _compile(
     model: object,
     target: Target,
-    shapes: Mapping[str, Sequence[int]] | None,
+    sizes: tuple[Sizes, Sizes],
     precision: Precision | None,
     remote: str | None,
     records: str | os.PathLike[str] | None,
     choose: Chooser | None,
 ) -> Module:
-    key = None if choose else _cache_key(model, target, shapes, precision)
+    key = None if choose else _cache_key(model, target, sizes, precision)
     if records is not None and choose is None:
         choose = recorded = chooser(Path(records), target)
         key = key and (*key, recorded.digest)
     entry = key and cache.entry(*key)
     if entry and (program := cache.fetch(entry)):
         return Module(program, target, remote)
-    source = _open(model, shapes, target.registry)
+    source = _open(model, *sizes, target.registry, min(_BUDGET, target.machine.max_buffer_bytes // 4))
     if isinstance(source, Graph):
         # Packing empties this copy, which frees each weight that the caller does not hold.
         source = optimize(source, target, precision).copy()
@@ -78,49 +84,20 @@ def _compile(
         if entry:
             cache.keep(entry, program)
         return Module(program, target, remote)
-
-    pool = WeightPool()
-
-    def build(graph: Graph, route: Route) -> Program:
-        entry = key and cache.entry(*key, route)
-        if entry and (program := cache.fetch(entry)):
-            return pool.adopt(program)
-        program = lowered(optimize(graph, target, precision), target, precision, choose).build(pack=pool.pack)
-        if entry:
-            cache.keep(entry, program)
-        return program
-
-    flow = Flow(tuple(source.inputs), tuple(source.outputs))
-    module = DynamicModule(flow, (), target, remote, (source, build))
-    if all(x.fixed for x in source.inputs):
-        module.prepare()
+    flow = Flow(tuple(source.model.inputs), tuple(source.model.outputs))
+    module = DynamicModule(flow, (), target, remote, Specialiser(source, target, precision, choose, key))
+    if source.bounded:
+        with suppress(PinnedError):  # its runs will compile what they need
+            module.prepare()
     return module
-
-
-def load(
-    path: str | os.PathLike[str], *, registry: Registry | None = None, remote: str | None = None
-) -> Module:
-    """Opens a saved module, and checks that its device can run it.
-
-    A module holds native code: open only files that you would run as programs.
-    """
-    described, programs, flow = read_module(Path(path))
-    target = Target.parse(described, registry)
-    if not flow:
-        module = Module(programs[0], target, remote)
-        _ = module.executable
-        return module
-    dynamic = DynamicModule(flow, programs, target, remote)
-    for module in list(dynamic.modules.values())[:1]:
-        _ = module.executable
-    return dynamic
 
 
 def lower(
     model: object,
     target: TargetLike = "default",
     *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Sizes | None = None,
+    limits: Sizes | None = None,
     precision: Precision | None = None,
     registry: Registry | None = None,
     records: str | os.PathLike[str] | None = None,
@@ -131,45 +108,61 @@ def lower(
     _check_precision(precision)
     if records is not None and choose is None:
         choose = chooser(Path(records), target)
-    graph = read(model, shapes=shapes, registry=target.registry)
+    graph = read(model, shapes=shapes, limits=limits, registry=target.registry)
     return lowered(optimize(graph, target, precision), target, precision, choose)
 
 
 def read(
-    model: object, *, shapes: Mapping[str, Sequence[int]] | None = None, registry: Registry | None = None
+    model: object,
+    *,
+    shapes: Sizes | None = None,
+    limits: Sizes | None = None,
+    registry: Registry | None = None,
 ) -> Graph:
     """The one graph of a model, before any pass."""
-    source = _open(model, shapes, registry or Registry.installed())
+    source = _open(model, _checked(shapes), _checked(limits), registry or Registry.installed(), _BUDGET)
     if isinstance(source, Graph):
         return source
-    if free := [x for x in source.inputs if not x.fixed]:
-        raise InputError(free_shapes(free))
-    reason = Trace(source, route_of(source.inputs)).segment.reason
-    raise ModelError(f"this needs a single graph, but {reason}; only compile and run can follow that")
+    if not source.bounded:
+        unbounded = (x for x in source.model.inputs if not x.fixed)
+        raise InputError(
+            free_shapes(
+                [x for x in unbounded if not set(size_names([x]) or [""]) <= source.limits.keys()]
+                or source.model.inputs
+            )
+        )
+    _, trace = source.choose([x.axes for x in source.model.inputs])
+    if reason := trace.segment.reason:
+        raise ModelError(f"this needs a single graph, but {reason}; only compile and run can follow that")
+    return trace.graph
 
 
-def _open(model: object, shapes: Mapping[str, Sequence[int]] | None, registry: Registry) -> Graph | Traceable:
-    """The model's graph, if one serves every run."""
+def _open(model: object, shapes: Sizes, limits: Sizes, registry: Registry, budget: int) -> Graph | Variants:
+    """The model's graph, if one of fixed shapes serves every run."""
     if isinstance(model, Graph):
-        for name, shape in _checked(shapes).items():
+        for name, shape in {**shapes, **limits}.items():
             if name not in model.inputs or model.inputs[name].shape != shape:
                 raise InputError(
-                    f"the graph has no input {name!r} of shape {shape}; a Graph's shapes are fixed"
+                    f"the graph has no input {name!r} of shape {shape}; a Graph's shapes are its own"
                 )
         if not model.outputs:
             raise ModelError("the graph has no outputs; name one with graph.output(name, value)")
         return model
-    source = frontend_for(model, registry).read(model, _checked(shapes))
-    if isinstance(source, Traceable):
-        source.inputs = with_shapes(source.inputs, _checked(shapes))
-        if all(x.fixed for x in source.inputs):
-            trace = Trace(source, route_of(source.inputs))
-            return source if trace.segment.reason else trace.graph
-    return source
+    whole = {name: tuple(shape) for name, shape in shapes.items() if not isinstance(shape, int)}
+    source = frontend_for(model, registry).read(model, whole)
+    if isinstance(source, Graph):
+        return source
+    source.inputs = with_shapes(source.inputs, shapes)
+    variants = Variants.of(source, limits, budget)
+    if all(x.fixed for x in source.inputs):
+        _, trace = variants.choose([x.shape for x in source.inputs])
+        if trace.segment.is_whole and not trace.graph.counts:
+            return trace.graph
+    return variants
 
 
 def _cache_key(
-    model: object, target: Target, shapes: Mapping[str, Sequence[int]] | None, precision: Precision | None
+    model: object, target: Target, sizes: tuple[Sizes, Sizes], precision: Precision | None
 ) -> tuple[object, ...] | None:
     if isinstance(model, Graph) or not (code := target.registry.fingerprint):
         return None
@@ -177,7 +170,7 @@ def _cache_key(
         return None
     facts = [fact for x in (target, host_of(target)) if x for fact in asdict(x.machine).items()]
     machines = [(k, sorted(v) if isinstance(v, frozenset) else v) for k, v in facts]
-    return content, code, str(target), machines, sorted(_checked(shapes).items()), precision
+    return content, code, str(target), machines, [sorted(x.items()) for x in sizes], precision
 
 
 def _check_precision(precision: Precision | None) -> None:
@@ -197,11 +190,16 @@ def frontend_for(model: object, registry: Registry) -> Frontend:
     raise ModelError(f"no front end reads {given} (installed: {installed})")
 
 
-def _checked(shapes: Mapping[str, Sequence[int]] | None) -> dict[str, Shape]:
+def _checked(sizes: Sizes | None) -> Sizes:
     try:
-        checked = {name: tuple(map(operator.index, shape)) for name, shape in (shapes or {}).items()}
-        if all(size >= 0 for shape in checked.values() for size in shape):
+        checked: Sizes = {
+            name: tuple(map(operator.index, x)) if isinstance(x, Iterable) else operator.index(x)
+            for name, x in (sizes or {}).items()
+        }
+        if all(0 <= n < 2**31 for x in checked.values() for n in ([x] if isinstance(x, int) else x)):
             return checked
     except (TypeError, AttributeError):
         pass
-    raise InputError(f"shapes must map input names to sizes of 0 or more, not {shapes!r}")
+    raise InputError(
+        f"shapes and limits map names to sizes of 0 or more, or to tuples of them, not {sizes!r}"
+    )

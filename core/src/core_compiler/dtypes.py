@@ -90,7 +90,7 @@ class DType(StrEnum):
 
 def ceil_div(count: int, size: int) -> int:
     """How many pieces of `size` it takes to hold `count`."""
-    return -(-count // size)
+    return (count + size - 1) // size
 
 
 def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:

@@ -28,6 +28,10 @@ class InputError(Error):
     """Arrays that do not fit the model they were given to."""
 
 
+class ShapeError(InputError, ModelError):
+    """Input shapes for which the model makes no sense."""
+
+
 class FileError(Error):
     """A file that cannot be read or written, or is damaged."""
 

@@ -41,9 +41,12 @@ OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
 class FreeSizeError(Error):
     """Something needs the value of a size that is known only at run time."""
 
-    def __init__(self, size: Size) -> None:
-        super().__init__(f"this needs the value of the free size `{size}`")
-        self.size = size
+    def __init__(self, size: Size, user: str = "") -> None:
+        super().__init__(size, user)
+        self.size, self.user = size, user
+
+    def __str__(self) -> str:
+        return f"{self.user or 'this'} needs the value of the free size `{self.size}`"
 
 
 def _arithmetic(function: Callable[[int, int], Any], *, swapped: bool = False) -> Any:
@@ -318,7 +321,7 @@ def _quotient(a: int, b: int) -> int:
     inner = rest - offset
     if isinstance(inner, Size) and inner.op == "div" and not is_free(c := inner.args[1]):
         return whole + (inner.args[0] + offset * c) // (b * c)
-    return whole + Size("div", (rest, b))
+    return _sum([(whole, 1), (Size("div", (rest, b)), 1)])
 
 
 def _remainder(a: int, b: int) -> int:

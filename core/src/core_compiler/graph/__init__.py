@@ -1,5 +1,5 @@
 """What a model is: values, the ops that make them, and the passes that rewrite them."""
 
-from . import graph as graph, ops
+from . import ops
 
 __all__ = ["ops"]

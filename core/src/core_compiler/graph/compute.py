@@ -13,6 +13,7 @@ from .. import ir
 from ..dtypes import Array, DType, Shape
 from ..ir import Buffer, Builder, Expr, Index, Tensor
 from ..memo import cached_property
+from ..sizes import bounds, is_free
 
 ReductionKind: TypeAlias = Literal["sum", "prod", "max", "min"]
 
@@ -41,6 +42,8 @@ class Compute(Tensor):
 
     Indexing a plain formula substitutes it. Indexing a reduction reads its `stage`, so that a
     definition can have several steps and none is repeated.
+
+    The shape and the extents may hold free sizes. Past a free extent, a term is the reduction's identity.
     """
 
     def __init__(
@@ -50,6 +53,22 @@ class Compute(Tensor):
         self.element = element
         self.reduction = reduction
         self._known: dict[Index, Expr] = {}
+        self._source: Compute | None = None
+
+    @property
+    def live(self) -> Compute:
+        """The tensor with its free sizes, if this one has their bounds in their place."""
+        return self._source or self
+
+    @cached_property
+    def bounded(self) -> Compute:
+        """The tensor with each free size's bound in its place. What lies past the size is anything."""
+        if not is_free(*self.shape, *self.extents):
+            return self
+        reduction = self.reduction and Reduction(self.reduction.kind, bounds(self.extents))
+        whole = Compute(bounds(self.shape), lambda *i: self.term(ir.as_index(i)), reduction)
+        whole._source, whole.dtype = self, self.dtype
+        return whole
 
     @property
     def extents(self) -> Shape:
@@ -69,13 +88,19 @@ class Compute(Tensor):
 
     @cached_property
     def stage(self) -> Stage:
-        return Stage(self)
+        return self._source.stage if self._source else Stage(self.bounded)
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:
         """The buffers that the formula loads from."""
         loads = (x for x in ir.walk(self.formula[1]) if isinstance(x, ir.Load))
         return tuple(dict.fromkeys(load.buffer for load in loads))
+
+    @cached_property
+    def reads_sizes(self) -> bool:
+        """Whether an element depends on a free size."""
+        own = is_free(*self.extents) or any(isinstance(x, ir.Free) for x in ir.walk(self.formula[1]))
+        return own or any(x.definition.reads_sizes for x in self.reads if isinstance(x, Stage))
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
@@ -86,7 +111,11 @@ class Compute(Tensor):
     def term(self, index: Index) -> Expr:
         """`element(*index)`, in this tensor's dtype."""
         if index not in self._known:
-            self._known[index] = self.element(*index).cast(self.dtype)
+            term = self.element(*index).cast(self.dtype)
+            if self.reduction and is_free(*self.extents):
+                counts = ir.inside(index[self.rank :], self.extents)
+                term = ir.where(counts, term, self.reduction.identity(self.dtype))
+            self._known[index] = term
         return self._known[index]
 
     def at(self, index: Index) -> Expr:
@@ -104,6 +133,11 @@ class Stage(Buffer):
         scope: Literal["constant", "global"] = "constant" if is_constant(definition) else "global"
         super().__init__("stage", definition.shape, definition.dtype, scope)
         self.definition = definition
+
+    @property
+    def live(self) -> Tensor:
+        """The buffer under its definition's free sizes."""
+        return viewed(self, self.definition.live.shape)
 
 
 class Table(Buffer):
@@ -133,10 +167,19 @@ class Procedure(Tensor):
         self.meaning = meaning
 
 
+def viewed(tensor: Tensor, shape: Shape) -> Tensor:
+    """The same elements under another shape, which has free sizes for bounds or the other way about."""
+    if tensor.shape == shape:
+        return tensor
+    view = Compute(shape, lambda *i: tensor[i])
+    view.dtype = tensor.dtype
+    return view
+
+
 def is_constant(tensor: Tensor) -> bool:
     """Whether every element is known at compile time."""
     if isinstance(tensor, Compute):
-        return all(buffer.scope == "constant" for buffer in tensor.reads)
+        return all(buffer.scope == "constant" for buffer in tensor.reads) and not tensor.reads_sizes
     return isinstance(tensor, Buffer) and tensor.scope == "constant"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ import numpy as np
 from ..dtypes import Array, DType
 from ..errors import ModelError
 from ..history import History
+from ..sizes import FreeSizeError, Size, describe, is_free, span
 from . import ops
 from .values import INPUT, Value, evaluate, topological
 
@@ -20,18 +20,36 @@ Rule: TypeAlias = Callable[[Value, Mapping[Value, int]], Value | None]
 """Given a value and how many readers each value has: an equal value to use instead, or None."""
 
 
+def _offer(rule: Rule, value: Value, readers: Mapping[Value, int]) -> Value | None:
+    try:
+        found = rule(value, readers)
+    except FreeSizeError:
+        return None
+    if not found or (found.shape, found.dtype) == (value.shape, value.dtype):
+        return found
+    if is_free(*found.shape, *value.shape):  # the same size may have several spellings
+        return None
+    raise ModelError(f"a rewrite replaced `{value}` by `{found}`")
+
+
 @dataclass
 class Graph:
-    """A model: named inputs and outputs, and conditions that its inputs must meet."""
+    """A model: named inputs and outputs, and conditions that its inputs must meet.
+
+    A free size is *given* by the shape of an input, unless the graph computes it as one of its `counts`.
+    """
 
     inputs: dict[str, Value] = field(default_factory=dict)
     outputs: dict[str, Value] = field(default_factory=dict)
     checks: list[tuple[Value, str]] = field(default_factory=list)
     history: History = field(default_factory=History)
+    counts: dict[Size, Value] = field(default_factory=dict)
+    conditions: dict[Size, str] = field(default_factory=dict)
+    """Sizes that must not be negative, each with what is wrong if it is."""
 
     def input(self, name: str, shape: Iterable[int], dtype: DType | str = DType.FLOAT32) -> Value:
-        sizes = tuple(map(int, shape))
-        if name in self.inputs or min(sizes, default=0) < 0:
+        sizes = tuple(n if is_free(n) else int(n) for n in shape)
+        if name in self.inputs or any(span(n)[1] < 0 for n in sizes):
             raise ModelError(f"input {name!r} needs a name of its own and sizes of 0 or more")
         self.inputs[name] = Value(INPUT, (), {}, sizes, DType(dtype))
         return self.inputs[name]
@@ -49,14 +67,30 @@ class Graph:
         elif not holds.array().all():
             raise ModelError(message)
 
+    def count(self, name: str, value: Value, limit: int) -> Size:
+        """A free size that an integer scalar gives. A run fails unless that is from 0 to `limit`."""
+        size, wide = Size.free(name, limit), ops.cast(ops.reshape(value, shape=()), dtype=DType.INT64)
+        self.counts[size] = ops.cast(ops.minimum(ops.maximum(wide, -1), 2**31 - 1), dtype=DType.INT32)
+        return size
+
+    def assumed(self) -> dict[Size, str]:
+        """The conditions, with those that its ops put on free sizes."""
+        found: dict[Size, str] = {}
+        for x in self.values():
+            if x.inputs and any(x.free):
+                operands = ", ".join(describe(y.shape) for y in x.inputs)
+                where = f"node {x.origin[0]!r}" if x.origin else "the graph"
+                found |= dict.fromkeys(x.inferred.margins, f"{where} cannot take {x.op}({operands})")
+        return found | self.conditions
+
     @property
     def results(self) -> list[Value]:
-        """The outputs, then the checks."""
-        return [*self.outputs.values(), *(holds for holds, _ in self.checks)]
+        """The outputs, the counts, then the checks."""
+        return [*self.outputs.values(), *self.counts.values(), *(holds for holds, _ in self.checks)]
 
     def values(self) -> list[Value]:
-        """What the results depend on, inputs first. Constants are leaves."""
-        return topological(self.results, lambda value: value.is_constant)
+        """What the results depend on, inputs first, and a count before its uses. Constants are leaves."""
+        return topological([*self.counts.values(), *self.results], lambda value: value.is_constant)
 
     def readers(self) -> Counter[Value]:
         """How many times each value is read, by an op or as a result."""
@@ -66,7 +100,8 @@ class Graph:
     def rewrite(self, *rules: Rule) -> Graph:
         """A graph in which the rules have been offered each computed value, inputs first.
 
-        A replacement is offered to the rules again; values newly made beneath it are not.
+        A replacement is offered to the rules again; values newly made beneath it are not. A rule
+        that needs the value of a free size is passed over there.
         """
         before = self.readers()
         readers: Counter[Value] = Counter()
@@ -75,9 +110,7 @@ class Graph:
             value = old
             if not old.is_constant and old.op is not INPUT:
                 value = old.with_inputs(*(new[x] for x in old.inputs))
-                while found := next(filter(None, (rule(value, readers) for rule in rules)), None):
-                    if (found.shape, found.dtype) != (old.shape, old.dtype):
-                        raise ModelError(f"a rewrite replaced `{old}` by `{found}`")
+                while found := next(filter(None, (_offer(rule, value, readers) for rule in rules)), None):
                     readers[found] -= found in value.inputs
                     value = found.label(*value.origin)
                     if value.is_constant or value.op is INPUT:
@@ -89,7 +122,9 @@ class Graph:
     def replaced(self, new: Mapping[Value, Value]) -> Graph:
         """The graph whose results are those that `new` gives for this one's."""
         outputs = {name: new[value] for name, value in self.outputs.items()}
-        return replace(self, outputs=outputs, checks=[(new[holds], text) for holds, text in self.checks])
+        checks = [(new[holds], message) for holds, message in self.checks]
+        counts = {size: new[value] for size, value in self.counts.items()}
+        return replace(self, outputs=outputs, checks=checks, counts=counts)
 
     def copy(self) -> Graph:
         """The same graph, of values of its own. Constants' arrays are shared."""
@@ -101,19 +136,22 @@ class Graph:
     def evaluate(self, inputs: Mapping[str, Array], *, wide: bool = False) -> list[Array]:
         """The outputs according to the compute definitions: slow, and independent of any target."""
         known = {value: np.asarray(inputs[name]) for name, value in self.inputs.items()}
-        return evaluate(list(self.outputs.values()), known, wide=wide)
+        axes = (pair for x, array in known.items() for pair in zip(x.shape, array.shape, strict=False))
+        sizes = {size.name: n for size, n in axes if isinstance(size, Size)}
+        for size, value in self.counts.items():
+            sizes[size.name] = evaluate([value], known, wide=wide, sizes=sizes)[0].item()
+        return evaluate(list(self.outputs.values()), known, wide=wide, sizes=sizes)
 
     def __str__(self) -> str:
         names = {value: repr(name) for name, value in self.inputs.items()}
-        lines = [f"{name}: {value.dtype}{list(value.shape)}" for value, name in names.items()]
+        lines = [f"{name}: {value.dtype}{describe(value.shape)}" for value, name in names.items()]
         for number, value in enumerate(self.values()):
             if value.is_constant:
-                names[value] = f"constant{list(value.shape)}"
+                names[value] = f"constant{describe(value.shape)}"
             elif value not in names:
                 names[value] = f"%{number}"
                 args = [names[x] for x in value.inputs] + [f"{k}={v!r}" for k, v in value.attrs.items()]
-                lines.append(f"%{number}: {value.dtype}{list(value.shape)} = {value.op}({', '.join(args)})")
+                lines.append(
+                    f"%{number}: {value.dtype}{describe(value.shape)} = {value.op}({', '.join(args)})"
+                )
         return "\n".join([*lines, f"return {', '.join(names[v] for v in self.outputs.values())}"])
-
-
-vars(sys.modules[Value.__module__]).update(Graph=Graph)  # until the last modules import it from here

@@ -1,10 +1,8 @@
 """Models whose graph depends on their inputs: on shapes, or on values that decide a shape or a branch.
 
-A front end builds such a model's graph through a `Trace`, and asks it for any value that it must
-know to go on. Each question cuts the graph. What lies before it is one `Segment`, an ordinary
-program that computes the answer, and what follows is traced again for each answer that occurs.
-A `Route`, the inputs' shapes and the answers so far, thus names a segment. Segments pass tensors
-to each other through named registers.
+A front end builds such a model's graph through a `Trace`. It has the trace `count` a size that comes
+from data, and `ask` for any other value that it must know to go on. Each question cuts the graph into
+segments, which `runtime.routes` describes.
 """
 
 from __future__ import annotations
@@ -12,43 +10,19 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
 from ..dtypes import Array, DType
+from ..errors import ModelError
+from ..runtime.routes import Parameter, Result, Route, Segment, Variant, part_name, size_names
+from ..sizes import FreeSizeError, Size, Undecided, bound, free_in
+from . import ops
 from .graph import Graph
+from .measures import sizes_in
 from .values import INPUT, Value, topological
-
-Route: TypeAlias = tuple[str, ...]
-"""JSON texts: a list of the inputs' shapes, then the answer to each question."""
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """An input of a model. A size that is free has a name; if the rank is free, `shape` is None."""
-
-    name: str
-    dtype: DType
-    shape: tuple[int | str, ...] | None
-    sequence: bool = False
-    optional: bool = False
-
-    @property
-    def fixed(self) -> bool:
-        sized = self.shape is not None and not any(isinstance(n, str) for n in self.shape)
-        return sized and not self.sequence and not self.optional
-
-    def admits(self, shape: Sequence[int]) -> bool:
-        return self.shape is None or (
-            len(shape) == len(self.shape)
-            and all(isinstance(n, str) or n == m for n, m in zip(self.shape, shape, strict=True))
-        )
-
-    @property
-    def sizes(self) -> str:
-        return "(...)" if self.shape is None else f"({', '.join(map(str, self.shape))})"
 
 
 class Sized(NamedTuple):
@@ -70,30 +44,10 @@ class Traceable(ABC):
 
     @abstractmethod
     def trace(self, trace: Trace, arguments: Sequence[Argument]) -> Sequence[Argument | Sized]:
-        """The outputs. Given the same shapes and answers, it must build the same values."""
+        """The outputs. Given the same shapes and answers, it must build the same values.
 
-
-class Result(NamedTuple):
-    """The registers of one output, and the one that holds its size along `axis`, if any."""
-
-    registers: tuple[str, ...]
-    sequence: bool = False
-    axis: int = 0
-    size: str | None = None
-
-
-@dataclass(frozen=True)
-class Segment:
-    """What follows a program, whose inputs and outputs are registers.
-
-    With a `question`, the run goes on at the route `resume` plus that register's contents; `resume`
-    is the segment's own route unless it closes a loop. Otherwise the run ends with `results`.
-    """
-
-    resume: Route = ()
-    question: str | None = None
-    reason: str = ""
-    results: tuple[Result, ...] = ()
+        The arguments' shapes may hold free sizes. If it needs the value of one, it is traced for each value.
+        """
 
 
 @dataclass
@@ -101,16 +55,12 @@ class Loop:
     """The places at which one loop has been entered, by the types of its state."""
 
     entries: dict[object, tuple[Route, list[str]]] = field(default_factory=dict)
+    counted: set[Size] | None = None
+    """The sizes that had been counted before it began."""
 
 
 class _Cut(BaseException):
     """Ends a trace at the first question that has no answer yet."""
-
-
-def part_name(parameters: Iterable[Parameter], *place: int) -> str:
-    """A register's name, which no input has."""
-    longest = max((len(x.name) - len(x.name.lstrip("%")) for x in parameters), default=0)
-    return "%" * (longest + 1) + ".".join(map(str, place))
 
 
 class Trace:
@@ -118,22 +68,59 @@ class Trace:
 
     def __init__(self, model: Traceable, route: Route) -> None:
         self.graph, self.segment = Graph(), Segment()
-        self.branches = False
-        """Whether the question at the end is a single bool."""
         self._parameters, self._route = model.inputs, route
+        self._variant = Variant.parse(route[0])
+        self._names = set(size_names(model.inputs))
+        self._counted: dict[Value, int] = {}
         self._asked = self._registers = 0
         self._homes: dict[Value, str] = {}
         self._answers: dict[Value, Array] = {}
         self._pending = Graph()
         try:
-            results = model.trace(self, self._arguments())
+            self._finish(model, list(map(self._cut, model.trace(self, self._arguments()))))
         except _Cut:
             return
-        self._finish(model, results)
+
+    @property
+    def has_free_sizes(self) -> bool:
+        return bool(self._variant.ranges or self._counted)
 
     def require(self, condition: Value, message: str) -> None:
         """As `Graph.require`."""
         self._pending.require(condition, message)
+
+    def assume(self, condition: object, message: str) -> None:
+        """Makes a run fail unless a comparison of sizes holds."""
+        if isinstance(condition, Undecided):
+            self._pending.conditions[condition.margin] = message
+        elif not condition:
+            raise ModelError(message)
+
+    def count(self, value: Value, name: str, most: int | None = None, live: Iterable[Value] = ()) -> int:
+        """The size that an integer scalar gives, which is never above `most`, if that is known.
+
+        Otherwise its limit is a guess, which grows when a run passes it. `live` is as for `ask`.
+        """
+        if value not in self._counted:
+            variant, (known,) = self._variant, sizes_in(value)
+            while name in self._names:
+                name += "'"
+            self._names.add(name)
+            if known is None and (variant.room is None or name in variant.pinned):
+                known = self.ask(
+                    value, variant.pinned.get(name, f"the size {name!r} is counted"), live
+                ).item()
+            elif known is None:
+                guess = variant.ranges.get(name, (0, variant.room or 0))[1]
+                if most is not None:
+                    guess = (
+                        bound(most)
+                        if variant.generous and name not in variant.ranges
+                        else min(bound(most), guess)
+                    )
+                known = self._pending.count(name, value, guess) if guess else 0
+            self._counted[value] = known
+        return self._counted[value]
 
     def ask(self, question: Value, reason: str, live: Iterable[Value] = ()) -> Array:
         """The elements of a small value. `reason` says who needs them.
@@ -143,7 +130,7 @@ class Trace:
         if question.is_constant:
             return question.array()
         if question not in self._answers:
-            if question in self._homes and not self._pending.checks:
+            if question in self._homes and not self._pending.results:
                 writes = {}
             else:
                 writes = self._spill([question, *live])
@@ -161,6 +148,10 @@ class Trace:
         """
         values = [question, *state]
         types = tuple((x.shape, x.dtype) for x in values)
+        counted = set(free_in(tuple(self._counted.values())))
+        loop.counted = counted if loop.counted is None else loop.counted
+        for size in (counted - loop.counted).intersection(free_in(types)):
+            raise FreeSizeError(size, reason)
         if types in loop.entries:
             resume, names = loop.entries[types]
             self._stop(dict(zip(names, values, strict=True)), Segment(resume, names[0], reason))
@@ -174,13 +165,14 @@ class Trace:
 
     def _arguments(self) -> list[Argument]:
         arguments: list[Argument] = []
-        shapes = json.loads(self._route[0])
-        for number, (x, shape) in enumerate(zip(self._parameters, shapes, strict=True)):
+        for number, (x, shape) in enumerate(zip(self._parameters, self._variant.shapes, strict=True)):
             if shape is not None and x.sequence:
                 names = (part_name(self._parameters, number, n) for n in range(len(shape)))
                 arguments.append([self._leaf(n, s, x.dtype) for n, s in zip(names, shape, strict=True)])
             else:
-                arguments.append(None if shape is None else self._leaf(x.name, shape, x.dtype))
+                arguments.append(
+                    None if shape is None else self._leaf(x.name, map(self._variant.size, shape), x.dtype)
+                )
         return arguments
 
     def _leaf(self, register: str, shape: Iterable[int], dtype: DType) -> Value:
@@ -200,8 +192,8 @@ class Trace:
     def _answer(self, question: Value, home: str, writes: dict[str, Value], reason: str) -> Array:
         self._asked += 1
         if self._asked == len(self._route):
-            self.branches = question.dtype is DType.BOOL and not question.shape
-            self._stop(writes, Segment(self._route, home, reason))
+            branches = question.dtype is DType.BOOL and not question.shape
+            self._stop(writes, Segment(self._route, home, reason, branches=branches))
         self._homes |= {value: name for name, value in writes.items()}
         self._pending = Graph()
         answer = np.array(json.loads(self._route[self._asked]), question.dtype.numpy)
@@ -211,12 +203,19 @@ class Trace:
         self.graph, self.segment = self._extract(writes), segment
         raise _Cut
 
-    def _finish(self, model: Traceable, results: Sequence[Argument | Sized]) -> None:
+    def _cut(self, x: Argument | Sized) -> Argument:
+        if not isinstance(x, Sized):
+            return x
+        shape, rank = list(x.value.shape), x.value.rank
+        shape[x.axis] = self.count(x.size, "size", shape[x.axis])
+        return ops.strided_slice(x.value, starts=[0] * rank, steps=[1] * rank, shape=shape)
+
+    def _finish(self, model: Traceable, results: Sequence[Argument]) -> None:
         names = [x.name for x in model.outputs]
         if not self._asked and all(isinstance(x, Value) for x in results):
             inputs = {name: value for value, name in self._homes.items()}
             outputs: dict[str, Any] = dict(zip(names, results, strict=True))
-            self.graph = Graph(inputs, outputs, self._pending.checks)
+            self.graph = replace(self._pending, inputs=inputs, outputs=outputs)
             self.segment = Segment(results=tuple(Result((name,)) for name in names))
             return
         writes: dict[str, Value] = {}
@@ -226,27 +225,22 @@ class Trace:
             writes.update(new)
             return tuple(new)
 
-        def result(x: Argument | Sized) -> Result:
-            if isinstance(x, Sized):
-                return Result(write(x.value), False, x.axis, *write(x.size))
+        def result(x: Argument) -> Result:
             return Result(write(*x), True) if isinstance(x, list) else Result(write(x) if x else ())
 
-        reason = "the size of an output is known only at run time"
+        reason = "its outputs are gathered by the host"
         self.segment = Segment(reason=reason, results=tuple(map(result, results)))
         self.graph = self._extract(writes)
 
     def _extract(self, writes: Mapping[str, Value]) -> Graph:
-        """The graph that computes `writes` and the pending checks from the registers."""
-        graph, checks = Graph(), self._pending.checks
+        """The graph that computes `writes` and the pending counts and checks from the registers."""
+        graph = replace(self._pending, inputs={}, outputs=dict(writes))
         new: dict[Value, Value] = {}
-        roots = [*writes.values(), *(holds for holds, _ in checks)]
-        for x in topological(roots, lambda x: x.is_constant or x in self._homes):
+        for x in topological(graph.results, lambda x: x.is_constant or x in self._homes):
             if x.is_constant:
                 new[x] = x
             elif x in self._homes:
                 new[x] = graph.input(self._homes[x], x.shape, x.dtype)
             else:
                 new[x] = x.with_inputs(*(new[y] for y in x.inputs))
-        graph.outputs = {name: new[x] for name, x in writes.items()}
-        graph.checks = [(new[holds], message) for holds, message in checks]
-        return graph
+        return graph.replaced(new)

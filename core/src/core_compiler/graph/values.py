@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +18,8 @@ from numpy.typing import ArrayLike
 from ..dtypes import Array, DType, Shape
 from ..errors import ModelError, ScheduleError
 from ..ir import Buffer, Index, Tensor
-from .compute import Compute, Procedure
+from ..sizes import Size, Undecided, bounds, describe, free_in, resolve
+from .compute import Compute, Procedure, viewed
 from .evaluator import Evaluator
 
 ValueLike: TypeAlias = "Value | ArrayLike"
@@ -65,13 +67,9 @@ class Op:
     def __call__(self, *inputs: ValueLike, **attrs: Any) -> Value:
         typed = [x.dtype for x in inputs if isinstance(x, Value)]
         like = next((dtype for dtype in typed if dtype is not DType.BOOL), None)
-        values = tuple(
-            x if isinstance(x, Value) else constant(x, like if type(x) in (int, float) else None)
-            for x in inputs
-        )
-        frozen = tuple(sorted((key, _freeze(attr)) for key, attr in attrs.items()))
-        shape, dtype, complete = _infer(self, tuple((v.shape, v.dtype) for v in values), frozen, repr(frozen))
-        return Value(self, values, complete, shape, dtype)
+        values = tuple(x if isinstance(x, Value) else _operand(x, like) for x in inputs)
+        found = _inferred(self, values, attrs)
+        return Value(self, values, found.attrs, found.shape, found.dtype)
 
     def __repr__(self) -> str:
         return self.name
@@ -88,22 +86,63 @@ def _freeze(attr: Any) -> Any:
     return tuple(map(_freeze, attr)) if type(attr) in (list, tuple, range) else attr
 
 
+def _operand(x: ArrayLike, like: DType | None) -> Value:
+    if isinstance(x, Size):
+        size = PRIMITIVES["measure"](constant(0, DType.INT64), sizes=(x,), shape=())
+        return size if like in (None, DType.INT64) else PRIMITIVES["cast"](size, dtype=like)
+    return constant(x, like if type(x) in (int, float) else None)
+
+
+class Inferred(NamedTuple):
+    """What a definition says for operands of given types. `attrs` have their defaults filled in."""
+
+    shape: Shape
+    dtype: DType
+    attrs: Mapping[str, Any]
+    margins: tuple[Size, ...]
+    """It holds only while none of these is negative."""
+    reads_sizes: bool
+    """Whether an element depends on a free size, beyond there being such an element."""
+
+
+_margins: ContextVar[list[Size] | None] = ContextVar("margins", default=None)
+
+
+def require(condition: object, problem: str) -> None:
+    """For definitions. A comparison of free sizes that only a run can decide is left to each run."""
+    if isinstance(condition, Undecided):
+        if (margins := _margins.get()) is not None:
+            margins.append(condition.margin)
+    elif not condition:
+        raise ModelError(problem)
+
+
+def _inferred(op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Inferred:
+    frozen = tuple(sorted((key, _freeze(attr)) for key, attr in attrs.items()))
+    return _infer(op, tuple((x.shape, x.dtype) for x in inputs), frozen, repr(frozen))
+
+
 @lru_cache(maxsize=4096)
 def _infer(
     op: Op, types: tuple[tuple[Shape, DType], ...], given: tuple[tuple[str, Any], ...], _spelling: str
-) -> tuple[Shape, DType, Mapping[str, Any]]:
-    """The result's type, and the attributes with their defaults. `_spelling` tells 0 from -0.0."""
+) -> Inferred:
+    """`_spelling` tells 0 from -0.0."""
     parameters = inspect.signature(op.define).parameters.values()
     attrs = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is not p.empty}
     attrs |= dict(given)
+    margins: list[Size] = []
+    outer = _margins.set(margins)
     try:
-        result = op.define(*(Buffer("x", shape, dtype, "input") for shape, dtype in types), **attrs)
-        if min(result.shape, default=0) < 0:
-            raise ModelError(f"the result would have shape {result.shape}")
-        return result.shape, result.dtype, attrs
+        result = op.define(*(viewed(Buffer("x", *kind, "input"), kind[0]) for kind in types), **attrs)
+        for size in result.shape:
+            require(size >= 0, f"the result would have shape {describe(result.shape)}")
+        reads = any(free_in((types, given))) and (isinstance(result, Procedure) or result.reads_sizes)
+        return Inferred(result.shape, result.dtype, attrs, tuple(margins), reads)
     except (ModelError, ScheduleError) as error:
-        operands = ", ".join(f"{dtype}{list(shape)}" for shape, dtype in types)
+        operands = ", ".join(f"{dtype}{describe(shape)}" for shape, dtype in types)
         raise ModelError(f"{op.name}({operands}): {error}") from None
+    finally:
+        _margins.reset(outer)
 
 
 def _leaf() -> Compute:
@@ -128,7 +167,7 @@ class Value:
     """A tensor in a graph. `origin` names the model's nodes that it came from.
 
     A value that depends on no input `is_constant`. It is folded when its `array` is asked for,
-    from the same definitions that kernels are made from.
+    from the same definitions that kernels are made from. Its shape may hold free sizes.
     """
 
     __slots__ = ("_array", "attrs", "dtype", "inputs", "is_constant", "op", "origin", "shape")
@@ -138,10 +177,10 @@ class Value:
         self, op: Op, inputs: tuple[Value, ...], attrs: Mapping[str, Any], shape: Shape, dtype: DType
     ) -> None:
         self.op, self.inputs, self.attrs, self.shape, self.dtype = op, inputs, attrs, shape, dtype
-        self.is_constant: bool = op.folds and all(x.is_constant for x in inputs)
+        self.is_constant: bool = op.folds and all(x.is_constant for x in inputs) and not any(self.free)
         self.origin: tuple[str, ...] = ()
         self._array: Array | None = None
-        if len(shape) > _MAX_AXES or math.prod(filter(None, shape)) * dtype.size > _MAX_BYTES:
+        if len(shape) > _MAX_AXES or math.prod(filter(None, bounds(shape))) * dtype.size > _MAX_BYTES:
             raise ModelError(f"`{self}` is beyond the limits of a tensor: 32 axes and 1 TiB")
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
@@ -161,6 +200,19 @@ class Value:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.size
+
+    @property
+    def free(self) -> Iterator[Size]:
+        """The free sizes that its definition may use."""
+        return free_in((self.shape, *(x.shape for x in self.inputs), *self.attrs.values()))
+
+    @property
+    def inferred(self) -> Inferred:
+        return _inferred(self.op, self.inputs, self.attrs)
+
+    @property
+    def reads_sizes(self) -> bool:
+        return any(self.free) and self.inferred.reads_sizes
 
     def array(self) -> Array:
         """The elements of a constant. Do not write to them."""
@@ -200,7 +252,7 @@ class Value:
         return self
 
     def __repr__(self) -> str:
-        return f"{self.op.name}: {self.dtype}{list(self.shape)}"
+        return f"{self.op.name}: {self.dtype}{describe(self.shape)}"
 
 
 def _can_change(array: Array) -> bool:
@@ -242,8 +294,14 @@ def topological(roots: Iterable[Value], is_leaf: Callable[[Value], bool] = lambd
     return list(order)
 
 
-def evaluate(roots: Sequence[Value], known: Mapping[Value, Array], *, wide: bool = False) -> list[Array]:
-    """Runs the compute definitions in NumPy. `wide` computes float32 values in float64."""
+def evaluate(
+    roots: Sequence[Value],
+    known: Mapping[Value, Array],
+    *,
+    wide: bool = False,
+    sizes: Mapping[str, int] | None = None,
+) -> list[Array]:
+    """Runs the compute definitions in NumPy, with the free `sizes`. `wide` computes float32 in float64."""
     arrays = dict(known)
     order = topological(roots, lambda v: v in known or v._array is not None)
     readers = Counter(x for value in order for x in value.inputs) + Counter(roots)
@@ -253,8 +311,12 @@ def evaluate(roots: Sequence[Value], known: Mapping[Value, Array], *, wide: bool
         if value._array is not None:
             arrays[value] = value._array
             continue
-        contents = {Buffer("x", x.shape, x.dtype, "input"): arrays[x] for x in value.inputs}
-        definition = value.define(list(contents))
+        exact = _resolved(value, sizes) if sizes else value
+        contents = {
+            Buffer("x", like.shape, x.dtype, "input"): arrays[x]
+            for x, like in zip(value.inputs, exact.inputs, strict=True)
+        }
+        definition = exact.define(list(contents))
         if isinstance(definition, Procedure):
             arrays[value] = definition.meaning(*contents.values())
         else:
@@ -266,3 +328,10 @@ def evaluate(roots: Sequence[Value], known: Mapping[Value, Array], *, wide: bool
             if not readers[x]:
                 del arrays[x]
     return [arrays[root] for root in roots]
+
+
+def _resolved(value: Value, sizes: Mapping[str, int]) -> Value:
+    """The same op on stand-ins for its inputs, with numbers for the free sizes."""
+    inputs = tuple(Value(INPUT, (), {}, resolve(x.shape, sizes), x.dtype) for x in value.inputs)
+    attrs = {name: resolve(attr, sizes) for name, attr in value.attrs.items()}
+    return Value(value.op, inputs, attrs, resolve(value.shape, sizes), value.dtype)

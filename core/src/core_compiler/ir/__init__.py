@@ -36,6 +36,7 @@ from .nodes import (
     Call,
     Const,
     Expr,
+    Free,
     Index,
     IndexLike,
     Intrinsic,
@@ -66,13 +67,13 @@ from .tensors import Buffer, Tensor
 from .verify import alignment, bind, peak_bytes, verify
 
 __all__ = [
-    "COPY", "FILL", "MATH_FUNCTIONS", "MULTIPLY", "OPERATIONS", "Address", "Affine", "Allocate",
-    "Apply", "Assign", "Barrier", "Buffer", "Builder", "Call", "Const", "Effect", "Expr", "For", "If",
-    "Index", "IndexLike", "Instruction", "Intrinsic", "Issue", "Kernel", "Lane", "Let", "Load",
-    "Operand", "Prefetch", "Register", "Shuffle", "Stmt", "Store", "Tensor", "Var", "View", "alignment",
-    "as_expr", "as_index", "binary", "bind", "bitcast", "clamp", "const", "counters", "fma",
-    "fold_lanes", "format_statement", "guard", "half_bits", "half_value", "inside", "is_const", "join",
-    "lane", "lane_stride", "lanes_of", "masked", "maximum", "minimum", "multiple_of", "parse_type",
-    "peak_bytes", "perform", "ravel", "rewrite", "shuffle", "splat", "statements", "terms_of", "unary",
-    "unravel", "verify", "walk", "where",
+    "COPY", "FILL", "MATH_FUNCTIONS", "MULTIPLY", "OPERATIONS", "Address", "Affine", "Allocate", "Apply",
+    "Assign", "Barrier", "Buffer", "Builder", "Call", "Const", "Effect", "Expr", "For", "Free", "If",
+    "Index", "IndexLike", "Instruction", "Intrinsic", "Issue", "Kernel", "Lane", "Let", "Load", "Operand",
+    "Prefetch", "Register", "Shuffle", "Stmt", "Store", "Tensor", "Var", "View", "alignment", "as_expr",
+    "as_index", "binary", "bind", "bitcast", "clamp", "const", "counters", "fma", "fold_lanes",
+    "format_statement", "guard", "half_bits", "half_value", "inside", "is_const", "join", "lane",
+    "lane_stride", "lanes_of", "masked", "maximum", "minimum", "multiple_of", "parse_type", "peak_bytes",
+    "perform", "ravel", "rewrite", "shuffle", "splat", "statements", "terms_of", "unary", "unravel",
+    "verify", "walk", "where",
 ]  # fmt: skip

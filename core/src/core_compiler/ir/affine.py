@@ -8,18 +8,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 from ..dtypes import DType
 from ..errors import ScheduleError
-from .nodes import Affine, Apply, Const, Expr, Index, IndexLike, Lane, Var, intern
+from ..sizes import Size, bound, bounds, greatest, is_free
+from .nodes import Affine, Apply, Const, Expr, Free, Index, IndexLike, Lane, Var, intern
 
 Terms = dict[Expr, int]
 
 
 @lru_cache(maxsize=4096)
 def literal(value: int) -> Expr:
-    return intern(Const, int(value), DType.INDEX)
+    """The index for a number, or for a size that may be free."""
+    if not isinstance(value, Size):
+        return intern(Const, int(value), DType.INDEX)
+    if value.op == "free":
+        return intern(Free, value.name, *value.args)
+    if value.op in ("div", "mod"):
+        return (floordiv if value.op == "div" else mod)(literal(value.args[0]), value.args[1])
+    if value.op == "add":
+        return linear((literal(term), 1) for term in value.args)
+    if value.op == "mul":
+        return reduce(_times, value.args, literal(1))
+    return reduce(lambda a, b: intern(Apply, value.op, (a, b), DType.INDEX), map(literal, value.args))
+
+
+def _times(x: Expr, size: int) -> Expr:
+    if not is_free(size) or isinstance(x, Const):
+        return linear([(literal(size), x.lo) if is_free(size) else (x, size)])
+    return intern(Apply, "mul", (x, literal(size)), DType.INDEX)
 
 
 @lru_cache(maxsize=64)
@@ -40,7 +58,7 @@ def as_index(index: IndexLike) -> Index:
 
 def counters(shape: Iterable[int]) -> Index:
     """A fresh symbolic index into `shape`."""
-    return tuple(Var.counter(f"i{n}", size) if size != 1 else literal(0) for n, size in enumerate(shape))
+    return tuple(Var.counter(f"i{a}", n) if n != 1 else literal(0) for a, n in enumerate(bounds(shape)))
 
 
 def terms_of(x: Expr) -> tuple[Terms, int]:
@@ -129,7 +147,14 @@ def _check_division(x: Expr, c: int) -> None:
         raise ScheduleError(f"// and % take an index and a positive int, not {x.dtype} and {c!r}")
 
 
+def _by_size(op: str, x: Expr, size: int) -> Expr:
+    """ "div" or "rem" of an index that is not negative, by a free size."""
+    return x if x.lo == x.hi == 0 else intern(Apply, op, (x, literal(greatest(size, 1))), DType.INDEX)
+
+
 def floordiv(x: Expr, c: int) -> Expr:
+    if type(c) is Size:
+        return _by_size("div", x, c)
     _check_division(x, c)
     if c == 1:
         return x
@@ -152,6 +177,8 @@ def floordiv(x: Expr, c: int) -> Expr:
 
 
 def mod(x: Expr, c: int) -> Expr:
+    if type(c) is Size:
+        return _by_size("rem", x, c)
     _check_division(x, c)
     if _unbounded(x):
         return intern(Apply, "rem", (x, literal(c)), DType.INDEX)
@@ -190,6 +217,11 @@ def less(a: Expr, b: Expr) -> Expr:
 
 def ravel(index: Sequence[Expr | int], shape: Sequence[int]) -> Expr:
     """The row-major position of `index`."""
+    if is_free(*shape):
+        position = literal(0)
+        for i, extent in zip(as_index(index), shape, strict=True):
+            position = linear([(_times(position, extent if bound(extent) > 1 else 1), 1), (i, 1)])
+        return position
     strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return linear(zip(as_index(index), strides, strict=True))
 
@@ -197,11 +229,26 @@ def ravel(index: Sequence[Expr | int], shape: Sequence[int]) -> Expr:
 def unravel(position: Expr | int, shape: Sequence[int]) -> Index:
     """The index at a row-major position. The first axis takes whatever is left over."""
     (rest,) = as_index(position)
+    if is_free(*shape):
+        return _unravel_free(rest, shape)
     index = []
     for extent in reversed(shape[1:]):
         index.append(mod(rest, max(extent, 1)))
         rest = floordiv(rest, max(extent, 1))
     return (rest, *reversed(index)) if shape else ()
+
+
+def _unravel_free(rest: Expr, shape: Sequence[int]) -> Index:
+    """Once a free size has divided it, what is left over is held within its axis's bound."""
+    index = [literal(0)] * len(shape)
+    first, *axes = [axis for axis, extent in enumerate(shape) if bound(extent) > 1] or [0]
+    for axis in reversed(axes):
+        index[axis], rest = mod(rest, shape[axis]), floordiv(rest, shape[axis])
+    last = literal(bound(shape[first]) - 1)
+    if rest.hi > last.hi and is_free(*(shape[axis] for axis in axes)):
+        rest = intern(Apply, "min", (rest, last), DType.INDEX)
+    index[first] = rest
+    return tuple(index)
 
 
 def lane_stride(index: Expr) -> tuple[Expr, int] | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..dtypes import DType
 from ..errors import ScheduleError
+from ..sizes import Size
 from . import affine
 from .meaning import perform
 from .nodes import Address, Affine, Apply, Call, Const, Expr, Load, Operand, Shuffle, intern
@@ -34,6 +35,8 @@ def as_expr(value: Operand, dtype: DType | None = None) -> Expr:
     """`value`, or a literal of `dtype` (by default bool, index or float32) for a number."""
     if isinstance(value, Expr):
         return value
+    if type(value) is Size:
+        return cast(affine.literal(value), dtype or DType.INDEX)
     dtype = dtype or _NATURAL.get(type(value), DType.FLOAT32)
     return affine.literal(value) if dtype is DType.INDEX and type(value) is int else const(value, dtype)
 

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..dtypes import DType
+from ..dtypes import DType, ceil_div
 from ..errors import ScheduleError, suggest
+from ..sizes import bound, bounds, greatest, is_free
 from .affine import as_index, lane, literal, ravel, unravel
 from .arith import as_expr, is_const, splat
 from .instructions import Instruction, Issue, View
@@ -19,6 +20,7 @@ from .nodes import (
     Call,
     Const,
     Expr,
+    Free,
     Index,
     IndexLike,
     Intrinsic,
@@ -45,6 +47,9 @@ class Builder:
 
     A plain Python loop unrolls. Each outermost `parallel` or `grid` loop is one kernel, which
     finishes before the next begins; code outside them becomes a kernel of one task.
+
+    An extent may be a free `Size`. `parallel`, `grid`, `range` and `nest` then stop exactly there.
+    The last of the `tiles` or `vectors` may reach past it, though never past its bound.
     """
 
     def __init__(self, intrinsics: Mapping[str, Intrinsic] | None = None) -> None:
@@ -66,21 +71,21 @@ class Builder:
 
     def parallel(self, *extents: int) -> Iterator[Index]:
         """Independent iterations, mapped to whatever the target runs in parallel."""
-        count = math.prod(extents)
+        count = math.prod(greatest(extent, 0) for extent in extents)
         if len(self._blocks) > 1:
             yield from (unravel(position, extents) for position in self.range(count))
-        elif count:
-            kernel = Kernel(Var.counter("task", count), count, [])
+        elif tasks := math.prod(bounds(extents)):
+            kernel = Kernel(Var.counter("task", tasks), tasks, [], live=_live(count))
             with self._launch(kernel):
-                yield unravel(kernel.task if count > 1 else 0, extents)
+                yield unravel(kernel.task if tasks > 1 else 0, extents)
 
     def grid(self, blocks: int, threads: int, **hints: int) -> Iterator[tuple[Expr, Expr]]:
         """The (block, thread) pairs of a launch on a grid machine."""
         if len(self._blocks) > 1:
             raise ScheduleError("k.grid() starts a kernel, so it cannot stand inside a loop")
-        block, thread = Var.counter("block", blocks), Var.counter("thread", threads)
-        if blocks:
-            with self._launch(Kernel(block, blocks, [], thread, threads, hints=hints)):
+        block, thread = Var.counter("block", most := bound(blocks)), Var.counter("thread", threads)
+        if most:
+            with self._launch(Kernel(block, most, [], thread, threads, hints=hints, live=_live(blocks))):
                 yield block, thread
 
     def range(
@@ -108,6 +113,10 @@ class Builder:
 
     def tiles(self, extent: int, size: int) -> Iterator[tuple[Expr, int]]:
         """(start, length) of each tile of `range(extent)`: a loop, then the shorter tail."""
+        if is_free(extent):
+            for number in self.range(ceil_div(extent, size)):
+                yield from self.tile(number, extent, size)
+            return
         for tile in self.range(extent // size):
             yield tile * size, size
         if extent % size:
@@ -120,7 +129,7 @@ class Builder:
 
     def tile(self, number: Expr, extent: int, size: int) -> Iterator[tuple[Expr, int]]:
         """(start, length) of one tile of `range(extent)`: a branch for a whole one and the tail."""
-        whole, tail = divmod(extent, size)
+        whole, tail = divmod(bound(extent), size)
         if not tail or number.hi < whole:
             yield number * size, size
         elif number.lo >= whole:
@@ -156,7 +165,7 @@ class Builder:
 
     def let(self, value: Expr) -> Expr:
         """The value that an expression has here and now, computed once."""
-        if isinstance(value, Const) or type(value) is Var:
+        if isinstance(value, Const | Free) or type(value) is Var:
             return value
         var = Var(self._name("v"), value.dtype, value.lanes)
         var.lo, var.hi = value.lo, value.hi
@@ -263,6 +272,10 @@ class Builder:
         self._kernels.append(kernel)
         with self._enter(kernel.body):
             yield
+
+
+def _live(count: int) -> Expr | None:
+    return literal(count) if is_free(count) else None
 
 
 def _fit(value: Operand, dtype: DType, lanes: int, receiver: str) -> Expr:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, field
 
 from ..dtypes import DType, aligned
@@ -18,7 +17,8 @@ class Kernel:
     """One launch: `body` runs once for each `task`, in any order or at once.
 
     On a grid machine a task is a block, and the body runs for each `thread` of it. `hints` are a
-    schedule's words to its own code generator.
+    schedule's words to its own code generator. Only the first `live` tasks run, if that is given;
+    a code generator never sees such a kernel.
     """
 
     task: Var
@@ -31,6 +31,7 @@ class Kernel:
     name: str = "kernel"
     """A C identifier, unique in its program, by which a `Step` names it."""
     hints: dict[str, int] = field(default_factory=dict)
+    live: Expr | None = None
 
     @cached_property
     def exprs(self) -> tuple[Expr, ...]:
@@ -72,10 +73,6 @@ class Kernel:
             loop = f"{self.task}, {self.thread} in grid({self.tasks}, {self.threads})"
         header = [f"kernel {self.name}({', '.join(map(repr, self.params))}):", f"  for {loop}:"]
         return "\n".join([*header, *format_block(self.body, "    ")])
-
-
-# Until the last modules import these from their new homes.
-vars(sys.modules[Stmt.__module__]).update(Kernel=Kernel)
 
 
 def _takes_low_bits(x: Expr) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -16,6 +17,7 @@ from weakref import WeakValueDictionary
 
 from ..dtypes import DType
 from ..errors import ScheduleError
+from ..sizes import Size
 
 if TYPE_CHECKING:
     from .tensors import Buffer
@@ -118,6 +120,16 @@ class Register(Var):
     def __init__(self, name: str, dtype: DType, lanes: int = 1) -> None:
         super().__init__(name, dtype, lanes)
         self.pure = False
+
+
+class Free(Var):
+    """A free size. Each kernel that uses one starts by loading it."""
+
+    __slots__ = ("size",)
+
+    def __init__(self, name: str, least: int, limit: int) -> None:
+        super().__init__(f"n{zlib.crc32(name.encode())}", DType.INDEX)
+        self.size, self.lo, self.hi = Size.free(name, limit, least=least), least, limit
 
 
 class Lane(Expr):

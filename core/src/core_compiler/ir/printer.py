@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from . import tensors as tensors
 from .instructions import Issue
 from .nodes import Address, Affine, Apply, Call, Const, Expr, Lane, Load, Shuffle, Var, walk
 from .statements import Allocate, Assign, Barrier, Effect, For, If, Let, Prefetch, Stmt, Store

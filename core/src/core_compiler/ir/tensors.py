@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterable
 
 from ..dtypes import DType, Shape
 from ..errors import ScheduleError
+from ..sizes import bounds
 from . import affine
 from .nodes import Address, Expr, Index, IndexLike, Load, intern
 
@@ -45,7 +45,7 @@ class Tensor:
 
 
 class Buffer(Tensor):
-    """Row-major memory.
+    """Row-major memory. Along an axis of a free size it has room for the bound.
 
     "input" and "constant" buffers are read-only. "global" ones outlive a kernel, "shared" ones
     belong to a block of threads, and "local" ones to a thread or task. Any other scope is one of the
@@ -57,7 +57,7 @@ class Buffer(Tensor):
 
     def __init__(self, name: str, shape: Iterable[int], dtype: DType | str, scope: str) -> None:
         self.name = name
-        self.shape = tuple(shape)
+        self.shape = bounds(shape)
         self.dtype = DType(dtype)
         self.scope = scope
 
@@ -87,6 +87,3 @@ class Buffer(Tensor):
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.scope} {self.dtype}{list(self.shape)}"
-
-
-vars(sys.modules[Expr.__module__]).update(Buffer=Buffer)  # until the last modules import it from here

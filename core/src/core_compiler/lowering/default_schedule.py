@@ -8,6 +8,7 @@ from .. import ir
 from ..dtypes import DType, ceil_div
 from ..graph.compute import Compute, Procedure, Reduction
 from ..ir import Builder, Expr, Index
+from ..sizes import bound, bounds, is_free
 from .strategy import schedule
 from .workload import Workload
 
@@ -17,6 +18,7 @@ _RUN = 512
 
 @schedule("default")
 def default(k: Builder, w: Workload) -> None:
+    w = w.live
     definition = w.definition
     if isinstance(definition, Procedure):
         result = k.workspace(w.shape, w.dtype) if w.has_epilogue else w.output
@@ -31,7 +33,7 @@ def default(k: Builder, w: Workload) -> None:
 
 def fill(k: Builder, tensor: Compute, store: Callable[[Index, Expr], None]) -> None:
     """One kernel that computes every element of `tensor` and hands it to `store`."""
-    for index in k.parallel(*tensor.shape):
+    for index in k.parallel(*tensor.live.shape):
         store(index, element(k, tensor, index))
 
 
@@ -40,7 +42,9 @@ def element(k: Builder, tensor: Compute, index: Index) -> Expr:
     if not tensor.reduction:
         return tensor.term(index)
     lanes = max((i.lanes for i in index), default=1)
-    return accumulate(k, tensor.reduction, tensor.dtype, lambda r: tensor.term(index + r), lanes)
+    return accumulate(
+        k, tensor.live.reduction or tensor.reduction, tensor.dtype, lambda r: tensor.term(index + r), lanes
+    )
 
 
 def accumulate(
@@ -57,12 +61,19 @@ def accumulate(
 
     def runs(outer: Index, extents: tuple[int, ...], start: Expr, length: int, total: ir.Register) -> None:
         """Covers `length` positions of the first extent, from `start`."""
-        inner = math.prod(extents[1:])
-        if not long_sum or length * inner <= _RUN:
+        inner = max(math.prod(bounds(extents[1:])), 1)
+        if not long_sum or bound(length) * inner <= _RUN:
             for i in k.range(length):
                 nest((*outer, start + i), extents[1:], total)
             return
-        size = max(_RUN // inner, ceil_div(length, _RUN), 1)
+        size = max(_RUN // inner, ceil_div(bound(length), _RUN), 1)
+        if is_free(length):
+            for number in k.range(ceil_div(length, size)):
+                part = k.register(reduction.identity(dtype), lanes)
+                for i in k.range(number * size, ir.minimum(number * size + size, length)):
+                    nest((*outer, start + i), extents[1:], part)
+                k.set(total, total + part)
+            return
         for offset, count in k.tiles(length, size):
             part = k.register(reduction.identity(dtype), lanes)
             if count == 1:

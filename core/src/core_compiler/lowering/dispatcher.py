@@ -11,8 +11,10 @@ from typing import NamedTuple
 from .. import ir
 from ..errors import Error, PluginError, ScheduleError
 from ..runtime.program import Fate
+from ..sizes import FreeSizeError
 from .default_schedule import default
 from .limits import fit
+from .live import fit_to_sizes
 from .strategy import ANY_OP, Config, Schedule, Strategy
 from .workload import Workload
 
@@ -82,7 +84,7 @@ def build_kernels(workload: Workload, schedule: Schedule, config: Config) -> lis
     machine = workload.target.machine
     builder = ir.Builder(workload.target.intrinsics)
     schedule.build(builder, workload, **config)
-    kernels = builder.finish()
+    kernels = [fit_to_sizes(kernel, workload) for kernel in builder.finish()]
     for kernel in kernels:
         ir.verify(kernel, machine)
     buffers = list(dict.fromkeys(buffer for kernel in kernels for buffer in kernel.params))
@@ -117,6 +119,10 @@ def dispatch(
                 outcome = _outranked(candidate, selection, preferred)
             else:
                 outcome = _try(candidate, workload, preferred, vetoes)
+        except FreeSizeError as error:
+            if candidate.schedule is default:
+                raise FreeSizeError(error.size, str(workload)) from None
+            outcome = f"refused: it needs the value of the free size `{error.size}`"
         except Error:
             raise
         except Exception as error:

@@ -20,6 +20,8 @@ from ..plugins.backend import Codegen, Precision
 from ..plugins.offload import host_of
 from ..plugins.target import Target
 from ..runtime.program import GroupReport, Plan, Program, Report
+from ..sizes import bound
+from .boundary import Boundary
 from .claims import with_library
 from .dispatcher import Choice, Selection, dispatch
 from .limits import most_inputs, nest_concats
@@ -37,6 +39,7 @@ def optimize(graph: Graph, target: Target, precision: Precision | None = None) -
     """The graph after the core's and the plugins' passes, ready to be fused or, with a host, placed."""
     if strays := [v for v in graph.values() if v.op is INPUT and v not in graph.inputs.values()]:
         raise ModelError(f"the graph reads `{strays[0]}`, which belongs to another graph")
+    graph = replace(graph, conditions=graph.assumed())
     graph = lay_out(simplify(run_passes("match", graph, target, precision)))
     return graph if host_of(target) else finish(with_library(graph, target), target, precision)
 
@@ -58,7 +61,9 @@ def _own_results(graph: Graph) -> Graph:
         return value
 
     outputs = {name: own(value) for name, value in graph.outputs.items()}
-    return replace(graph, outputs=outputs, checks=[(own(holds), text) for holds, text in graph.checks])
+    counts = {size: own(value) for size, value in graph.counts.items()}
+    checks = [(own(holds), text) for holds, text in graph.checks]
+    return replace(graph, outputs=outputs, counts=counts, checks=checks)
 
 
 def _begun(work: Callable[[], _T]) -> Callable[[], _T]:
@@ -82,7 +87,8 @@ class Lowering:
     """Every group, in order. Groups with equal workloads share a selection, so compile once."""
 
     def __post_init__(self) -> None:
-        self.graph = _own_results(self.graph)
+        self._boundary = None if self.groups else Boundary(self.graph)
+        self.graph = _own_results(self._boundary.graph if self._boundary else self.graph)
         self._rejected: defaultdict[str, list[tuple[Choice, str]]] = defaultdict(list)
         self._names = 0
         self._selected: dict[Hashable, Selection] = {}
@@ -95,7 +101,7 @@ class Lowering:
             self.scheduled, cuts = [], set()
             for group in self.groups or fuse(self.graph, most_inputs(self.target.machine), stored):
                 try:
-                    self.scheduled += [(group, self._selection(group))] if group.root.size else []
+                    self.scheduled += [(group, self._selection(group))] if bound(group.root.size) else []
                 except ScheduleError:
                     if self.groups or len(group.members) == 1:
                         raise
@@ -105,6 +111,8 @@ class Lowering:
             stored |= cuts
 
     def _selection(self, group: Group) -> Selection:
+        if self._boundary:
+            self._boundary.supply(group, self.graph)
         workload = Workload(group, self.target)
         identity = (workload.key, *(member.op for member in group.members))
         if identity not in self._selected:
@@ -139,6 +147,7 @@ class Lowering:
         codegen = codegen or target.registry.codegen(target)
         while True:
             layout, weights = plan(self.graph, self.scheduled, self.target.machine)
+            layout = self._boundary.declare(layout) if self._boundary else layout
             self._check_size(layout)
             report = self.report()
             packed = partial(pack, weights) if codegen.may_reject else _begun(partial(pack, weights))
@@ -188,7 +197,8 @@ class Lowering:
                     notes=tuple(selection.notes),
                     steps=tuple(range(step, step + count)),
                     flops=workload.flops,
-                    nbytes=sum(value.nbytes for value in (*group.inputs, group.root)),
+                    nbytes=sum(bound(value.nbytes) for value in (*group.inputs, group.root)),
+                    dtypes=tuple(value.dtype for value in (*group.anchor.inputs, group.root)),
                 )
             )
             step += count

@@ -6,8 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ..dtypes import Array, aligned, aligned_empty
-from ..errors import ModelError
+from ..dtypes import Array
 from ..graph.compute import Compute, Stage, Table
 from ..graph.evaluator import Evaluator
 from ..graph.graph import Graph
@@ -15,6 +14,7 @@ from ..graph.passes import Group
 from ..graph.values import Value, topological
 from ..ir import Buffer
 from ..machine import Machine
+from ..runtime.constants import allocate_constants
 from ..runtime.program import Plan, Ref, Step, TensorSpec
 from .arenas import Life, arrange
 from .dispatcher import Selection
@@ -105,7 +105,7 @@ def plan(
     refs |= {name: Ref("arena", at, lives[name].nbytes) for name, at in zip(lives, offsets, strict=True)}
     steps = [Step(k.name, tuple(refs[name] for name, _ in uses), k.tasks, k.threads) for k, uses in launches]
 
-    names = [*graph.outputs, *(f"check {n}" for n in range(len(graph.checks)))]
+    names = [*graph.outputs, *map(str, graph.counts), *(f"check {n}" for n in range(len(graph.checks)))]
     return Plan(
         inputs=tuple(TensorSpec(name, v.shape, v.dtype) for name, v in graph.inputs.items()),
         outputs=tuple(
@@ -116,23 +116,3 @@ def plan(
         steps=tuple(steps),
         checks=tuple(message for _, message in graph.checks),
     ), weights
-
-
-def constant_offsets(sizes: Sequence[int]) -> list[int]:
-    """Where each constant starts when they lie in one block, and last the size of that block."""
-    offsets = [0]
-    for nbytes in sizes:
-        offsets.append(offsets[-1] + aligned(nbytes))
-    return offsets
-
-
-def allocate_constants(sizes: Sequence[int]) -> tuple[Array, ...]:
-    """Memory for constants, in one block and in the order of use, which suits prefetching."""
-    *offsets, total = constant_offsets(sizes)
-    try:
-        block = aligned_empty(total)
-    except MemoryError:
-        raise ModelError(
-            f"the model's constants take {total:,} bytes, for which this machine lacks the memory"
-        ) from None
-    return tuple(block[start : start + nbytes] for start, nbytes in zip(offsets, sizes, strict=True))

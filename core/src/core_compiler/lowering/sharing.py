@@ -1,4 +1,4 @@
-"""Packed weights that the programs of one model have in common."""
+"""Packed weights that programs have in common."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from dataclasses import replace
 from weakref import WeakValueDictionary
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from .. import ir
-from ..dtypes import Array, aligned_empty
+from ..dtypes import Array
 from ..graph.compute import Stage, Table
 from ..graph.values import CONSTANT, Value, topological
+from ..runtime.constants import copied
 from ..runtime.program import Program
-from .planning import Weight
+from .planning import Weight, pack_weights
 
 
 class WeightPool:
@@ -25,24 +27,30 @@ class WeightPool:
         self._by_content: WeakValueDictionary[bytes, Array] = WeakValueDictionary()
 
     def pack(self, weights: Sequence[Weight]) -> tuple[Array, ...]:
-        return tuple(map(self._packed, weights))
+        recipes = [_recipe(weight.buffer, dict(weight.sources)) for weight in weights]
+        found = {recipe: x for recipe in recipes if (x := self._by_recipe.get(recipe)) is not None}
+        missing = {recipe: x for recipe, x in zip(recipes, weights, strict=True) if recipe not in found}
+        found |= zip(missing, self._shared(pack_weights(list(missing.values()))), strict=True)
+        self._by_recipe.update(found)
+        return tuple(found[recipe] for recipe in recipes)
 
     def adopt(self, program: Program) -> Program:
         """A program that was packed elsewhere, using the pool's copies of its weights."""
-        constants = []
-        for constant in program.constants:
-            memory = aligned_empty(constant.size)
-            memory[...] = constant
-            constants.append(self._by_content.setdefault(_content(memory), memory))
-        return replace(program, constants=tuple(constants))
+        return replace(program, constants=self._shared(program.constants))
 
-    def _packed(self, weight: Weight) -> Array:
-        recipe = _recipe(weight.buffer, dict(weight.sources))
-        if (memory := self._by_recipe.get(recipe)) is None:
-            weight.write(memory := aligned_empty(weight.buffer.nbytes))
-            memory = self._by_content.setdefault(_content(memory), memory)
-            self._by_recipe[recipe] = memory
-        return memory
+    def _shared(self, block: Sequence[Array]) -> tuple[Array, ...]:
+        """The pool's copy of each constant. The new ones stay side by side, which suits prefetching."""
+        names = [xxh3_128_digest(constant.data) for constant in block]
+        held = [self._by_content.get(name) for name in names]
+        known = {n: x for n, x in enumerate(held) if x is not None and np.array_equal(x, block[n])}
+        new = {n: constant for n, constant in enumerate(block) if n not in known}
+        if 8 * sum(x.size for x in known.values()) > sum(x.size for x in new.values()):
+            new = dict(zip(new, copied(list(new.values())), strict=True))  # which frees the rest of the block
+        self._by_content.update({names[n]: constant for n, constant in new.items()})
+        return tuple(constant for _, constant in sorted((known | new).items()))
+
+
+POOL = WeightPool()
 
 
 def _hash(*parts: object) -> bytes:

@@ -103,6 +103,14 @@ class Executable(ABC):
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """New arrays for the plan's outputs. The inputs are contiguous and fit the plan."""
 
+    def run_live(self, plan: Plan, inputs: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
+        """`run` for a plan with free sizes: the inputs have their true shapes, and the outputs get `shapes`.
+
+        Kernels touch no more than that, so a device can override this to allocate and copy no more.
+        """
+        outputs = self.run([spec.padded(x) for spec, x in zip(plan.inputs, inputs, strict=True)])
+        return [spec.trimmed(x, shape) for spec, x, shape in zip(plan.outputs, outputs, shapes, strict=True)]
+
     def adopt(self, spec: TensorSpec, value: object) -> Any:
         """What to hand `run` for an input that is already on the device; None for any other.
 

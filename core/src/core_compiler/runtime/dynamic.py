@@ -4,34 +4,49 @@ from __future__ import annotations
 
 import json
 import os
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..dtypes import Shape
-from ..errors import InputError, ModelError, suggest
+from ..errors import InputError, ModelError
 from ..forking import Lock
-from ..graph.graph import Graph
-from ..graph.tracing import Parameter, Result, Route, Segment, Trace, Traceable, part_name
 from ..plugins.target import Target
-from .module import Module, converted, misnamed
+from ..sizes import FreeSizeError
+from .free import OutgrownError, UnmetError
+from .module import REMEMBERED, Module, converted, misnamed, realigned
 from .program import Program, TensorSpec
+from .routes import Parameter, Result, Route, Segment, Shapes, Variant, free_shapes, part_name, with_shapes
 from .storage import Flow, write_module
-
-Build: TypeAlias = Callable[[Graph, Route], Program]
 
 _EXPLORED = 24
 """The most segments that `prepare` compiles."""
 
 
+class Source(ABC):
+    """A model, and the compiler for it."""
+
+    @abstractmethod
+    def variant(self, shapes: Shapes) -> Variant:
+        """The variant to compile for inputs of these shapes. A name for a size stands for its limit."""
+
+    @abstractmethod
+    def compile(self, route: Route) -> tuple[Segment, Program | None]:
+        """Raises `FreeSizeError` if a size cannot stay free."""
+
+    @abstractmethod
+    def heed(self, error: FreeSizeError | OutgrownError) -> None:
+        """Makes the next variant avoid the error, or else raises it."""
+
+
 class _Compiled(NamedTuple):
     segment: Segment
     module: Module | None
-    branches: bool = False
 
 
 class DynamicModule(Module):
@@ -42,8 +57,6 @@ class DynamicModule(Module):
     """
 
     capacity = 64
-    _last: tuple[list[str], list[Shape], Module | None] = ([], [], None)
-    """The latest module that was a whole run, to which inputs of its names and shapes go straight."""
 
     def __init__(
         self,
@@ -51,25 +64,31 @@ class DynamicModule(Module):
         programs: Sequence[Program],
         target: Target,
         remote: str | None = None,
-        source: tuple[Traceable, Build] | None = None,
+        source: Source | None = None,
     ) -> None:
         self.target, self.remote, self.source = target, remote, source
         self.parameters, self._outputs = flow.inputs, flow.outputs
+        self._names = [x.name for x in self.parameters]
         self._device = None
-        self._lock = Lock()
-        self._compiling = Lock()
+        self._lock, self._compiling = Lock(), Lock()
         self._segments = OrderedDict(
             (route, _Compiled(segment, None if at is None else self._module(programs[at])))
             for route, segment, at in flow.segments
         )
+        self._variants = {route[0]: Variant.parse(route[0]) for route in self._segments}
+        self._shortcuts: dict[tuple[Shape | None, ...], Module] = {}
+        """The modules that are whole runs, by the shapes of the inputs that they have taken."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {"sources": self.sources, "capacity": self.capacity}
+        return _revived, (*self._held(), self.target, self.remote, self.source), state
 
     @property
     def program(self) -> Program:
-        raise ModelError(f"this needs a single program, but {self._why_dynamic()}")
+        return self._only.program
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """A size that is free is -1."""
         return tuple(map(_spec, self.parameters))
 
     @property
@@ -78,75 +97,178 @@ class DynamicModule(Module):
 
     @property
     def modules(self) -> dict[Route, Module]:
-        """The static module of each segment that it holds."""
+        """The module of each segment that it holds."""
         with self._lock:
             return {route: x.module for route, x in self._segments.items() if x.module}
 
+    def arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
+        return self._only.arguments(inputs)
+
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """As `Module.run`. A sequence is a list of arrays, and an absent optional is None."""
-        names, shapes, module = self._last
-        if module and type(inputs) is dict and [getattr(inputs.get(x), "shape", 0) for x in names] == shapes:
-            return module.run(inputs)
-        registers, route = self._enter(inputs)
+        key = (
+            tuple([getattr(inputs.get(x), "shape", None) for x in self._names])
+            if type(inputs) is dict
+            else ()
+        )
+        if module := self._shortcuts.get(key):
+            with suppress(OutgrownError, UnmetError):
+                return module.run(inputs)
+        registers, shapes = self._enter(inputs)
+        exact = Variant(shapes)
         while True:
-            segment, module, _ = self._segment(route)
-            names = [x.name for x in module.inputs] if module else []
-            whole = len(route) == 1 and segment.question is None and not segment.reason
-            if module and whole and names == [x.name for x in self.parameters]:
-                self._last = names, [x.shape for x in module.inputs], module
-            if module:
-                results = module.run({name: registers[name] for name in names})
-                registers.update(zip((x.name for x in module.outputs), results, strict=True))
-            if segment.question is None:
-                return [_collect(result, registers) for result in segment.results]
-            route = (*segment.resume, json.dumps(registers[segment.question].tolist()))
+            variant = self._variant(shapes)
+            try:
+                return self._follow(variant, dict(registers), variant.match(shapes) or {}, key)
+            except (FreeSizeError, OutgrownError) as error:
+                self._heed(error, variant)
+            except ModelError:
+                # What was assumed of the sizes may be more than the model asks: a 1 can spread.
+                if variant.room is None or not (self.source or exact.text in self._variants):
+                    raise
+                return self._follow(exact, registers, {}, ())
 
-    def prepare(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
-        """Compiles for these shapes now: both ways at each branch, up to any value that only data gives."""
+    def prepare(self, shapes: Mapping[str, Sequence[int] | int] | None = None) -> None:
+        """Compiles now for these shapes, and for the limits of the other sizes.
+
+        It goes both ways at each branch, up to any value that only data gives.
+        """
         parameters = with_shapes(self.parameters, shapes or {})
-        if free := [x for x in parameters if not x.fixed]:
-            raise InputError(free_shapes(free))
-        routes = [route_of(parameters)]
-        self._segment(routes[0])
-        for route in routes:
-            with suppress(ModelError):  # a branch that does not suit these shapes may never be taken
-                if self._segment(route).branches and len(routes) + 2 <= _EXPLORED:
-                    routes += [(*route, answer) for answer in ("true", "false")]
+        if loose := [x for x in parameters if x.shape is None or x.sequence or x.optional]:
+            raise InputError(free_shapes(loose))
+        while True:
+            variant = self._variant([x.axes for x in parameters])
+            try:
+                return self._explore(variant)
+            except FreeSizeError as error:
+                self._heed(error, variant)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the segments that have been compiled."""
-        with self._lock:
-            held = list(self._segments.items())
-        if not held:
+        flow, programs = self._held()
+        if not flow.segments:
             raise InputError(f"nothing has been compiled yet: {self._why_dynamic()}, or run the module first")
-        programs = [x.module.program for _, x in held if x.module]
-        numbers = iter(range(len(programs)))
-        segments = tuple((route, x.segment, next(numbers) if x.module else None) for route, x in held)
-        flow = Flow(self.parameters, self._outputs, segments)
         sources = self.target.registry.files_of(*self.sources)
         write_module(Path(path), self.target.to_dict(), programs, flow, sources=sources)
 
     def explain(self) -> str:
-        parts = [
-            f"== {', then '.join([self._describe(route), *route[1:]])}\n{module.explain()}"
-            for route, module in self.modules.items()
-        ]
+        parts = []
+        for route, module in self.modules.items():
+            variant = Variant.parse(route[0])
+            lines = [f"== {', then '.join([variant.describe(self.parameters), *route[1:]])}"]
+            lines += [f"compiled for each value of {x!r}: {why}" for x, why in variant.pinned.items()]
+            if route[1:] and (before := self._segments.get(route[:-1])):
+                lines.append(f"compiled for each answer: {before.segment.reason}")
+            parts.append("\n".join([*lines, module.explain()]))
         return "\n\n".join(parts) or f"nothing has been compiled yet: {self._why_dynamic()}"
 
-    def _why_dynamic(self) -> str:
-        if free := [x for x in self.parameters if not x.fixed]:
-            return free_shapes(free)
+    def _follow(
+        self, variant: Variant, registers: dict[str, Any], sizes: dict[str, int], key: Any
+    ) -> list[Any]:
+        route: Route = (variant.text,)
+        while True:
+            segment, module = self._segment(route)
+            if module:
+                names = [x.name for x in module.inputs]
+                results = module.run_sized({name: registers[name] for name in names}, sizes)
+                registers.update(zip((x.name for x in module.outputs), results, strict=True))
+                if key and segment.is_whole and len(route) == 1 and names == self._names and None not in key:
+                    self._shortcuts = self._shortcuts if len(self._shortcuts) < REMEMBERED else {}
+                    self._shortcuts[key] = module
+            if segment.question is None:
+                return [_collect(result, registers) for result in segment.results]
+            route = (*segment.resume, json.dumps(registers[segment.question].tolist()))
+
+    def _explore(self, variant: Variant) -> None:
+        routes: list[Route] = [(variant.text,)]
+        self._segment(routes[0])
+        for route in routes:
+            with suppress(ModelError):  # a branch that does not suit these shapes may never be taken
+                if self._segment(route).segment.branches and len(routes) + 2 <= _EXPLORED:
+                    routes += [(*route, answer) for answer in ("true", "false")]
+
+    def _variant(self, shapes: Shapes) -> Variant:
+        """The first that serves the shapes: with free sizes, if there is one."""
+
+        def held() -> Variant | None:
+            named = any(isinstance(n, str) for shape in shapes for n in shape or ())
+            serving = (
+                [] if named else [x for x in list(self._variants.values()) if x.match(shapes) is not None]
+            )
+            return min(serving, key=lambda x: x.room is None, default=None)
+
+        if found := held():
+            return found
+        if not self.source:
+            raise self._unserved(shapes)
+        with self._compiling:
+            return held() or self.source.variant(shapes)
+
+    def _heed(self, error: FreeSizeError | OutgrownError, variant: Variant) -> None:
+        if not self.source:
+            raise error
+        with self._compiling:
+            self.source.heed(error)
+        self._forget([route for route in list(self._segments) if route[0] == variant.text])
+
+    def _segment(self, route: Route) -> _Compiled:
+        if found := self._used(route):
+            return found
+        if not self.source:
+            raise self._unanswered(route)
+        with self._compiling:
+            if found := self._used(route):
+                return found
+            segment, program = self.source.compile(route)
+            with self._lock:
+                found = self._segments[route] = _Compiled(segment, self._module(program) if program else None)
+                self._variants.setdefault(route[0], Variant.parse(route[0]))
+                self._forget(list(self._segments)[: -self.capacity])
+            return found
+
+    def _used(self, route: Route) -> _Compiled | None:
         with self._lock:
-            return next(iter(self._segments.values())).segment.reason
+            if found := self._segments.get(route):
+                self._segments.move_to_end(route)
+            return found
+
+    def _forget(self, routes: Sequence[Route]) -> None:
+        with self._lock:
+            for route in routes:
+                self._segments.pop(route, None)
+                self._shortcuts = {}
+            roots = {route[0] for route in self._segments}
+            self._variants = {text: x for text, x in self._variants.items() if text in roots}
+
+    def _held(self) -> tuple[Flow, list[Program]]:
+        with self._lock:
+            order = list(self._variants)
+            held = sorted(self._segments.items(), key=lambda item: order.index(item[0][0]))
+        programs = [x.module.program for _, x in held if x.module]
+        numbers = iter(range(len(programs)))
+        segments = tuple((route, x.segment, next(numbers) if x.module else None) for route, x in held)
+        return Flow(self.parameters, self._outputs, segments), programs
+
+    @property
+    def _only(self) -> Module:
+        with self._lock:
+            held = list(self._segments.values())
+        if len(held) != 1 or not held[0].module or not held[0].segment.is_whole:
+            raise ModelError(f"this needs a single program, but {self._why_dynamic()}")
+        return held[0].module
+
+    def _why_dynamic(self) -> str:
+        with self._lock:
+            reasons = [x.segment.reason for x in self._segments.values() if x.segment.reason]
+        return reasons[0] if reasons else free_shapes([x for x in self.parameters if not x.fixed])
 
     def _module(self, program: Program) -> Module:
         return Module(program, self.target, self.remote, device=lambda: self.device)
 
-    def _enter(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Route]:
-        """The registers and the route with which a run starts."""
-        names = [x.name for x in self.parameters]
-        if not isinstance(inputs, Mapping) or not inputs.keys() <= set(names):
-            raise misnamed(inputs, names)
+    def _enter(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Shapes]:
+        """The registers with which a run starts, and the inputs' shapes."""
+        if not isinstance(inputs, Mapping) or not inputs.keys() <= set(self._names):
+            raise misnamed(inputs, self._names)
         registers: dict[str, Any] = {}
         shapes: list[Any] = []
         for number, x in enumerate(self.parameters):
@@ -164,79 +286,30 @@ class DynamicModule(Module):
                 shapes.append([tuple(part.shape) for part in parts])
             else:
                 raise InputError(f"input {x.name!r} must be a list of arrays")
-        return registers, (json.dumps(shapes),)
+        return registers, shapes
 
-    def _segment(self, route: Route) -> _Compiled:
-        if found := self._held(route):
-            return found
-        if not self.source:
-            raise self._unlisted(route)
-        model, build = self.source
-        with self._compiling:
-            if found := self._held(route):
-                return found
-            try:
-                trace = Trace(model, route)
-            except ModelError as error:
-                raise ModelError(f"with {self._describe(route)}: {error}") from None
-            module = self._module(build(trace.graph, route)) if trace.graph.results else None
-            with self._lock:
-                found = self._segments[route] = _Compiled(trace.segment, module, trace.branches)
-                while len(self._segments) > self.capacity:
-                    self._segments.popitem(last=False)
-            return found
+    def _unserved(self, shapes: Shapes) -> InputError:
+        held = "; ".join(x.describe(self.parameters)[:400] for x in list(self._variants.values())[:8])
+        return _not_compiled(f"it was given {Variant(shapes).describe(self.parameters)[:400]}", held)
 
-    def _held(self, route: Route) -> _Compiled | None:
-        with self._lock:
-            if found := self._segments.get(route):
-                self._segments.move_to_end(route)
-            return found
-
-    def _describe(self, route: Route) -> str:
-        pairs = zip(self.parameters, json.loads(route[0]), strict=True)
-        return ", ".join(f"{x.name!r} of shape {shape}" for x, shape in pairs) or "no inputs"
-
-    def _unlisted(self, route: Route) -> InputError:
-        others = [other for other in self._segments if other[:-1] == route[:-1]]
-        if route[1:]:
-            what = f"{self._segments[route[:-1]].segment.reason}, which is {route[-1]}"
-            listed = ", ".join(other[-1] for other in others) or "none"
-        else:
-            what, listed = (f"it was given {self._describe(route)}", "; ".join(map(self._describe, others)))
-        return InputError(
-            f"the saved module was not compiled for this: {what}. It holds: {listed}. "
-            "Compile the model, run it on such inputs, and save it again"
-        )
+    def _unanswered(self, route: Route) -> InputError:
+        held = ", ".join(other[-1] for other in self._segments if other[:-1] == route[:-1]) or "none"
+        return _not_compiled(f"{self._segments[route[:-1]].segment.reason}, which is {route[-1]}", held)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{x.name!r}: {x.dtype}{x.sizes}" for x in self.parameters)
         return f"<DynamicModule for {self.target}: {inputs}>"
 
 
-def with_shapes(
-    parameters: Sequence[Parameter], shapes: Mapping[str, Sequence[int]]
-) -> tuple[Parameter, ...]:
-    """The parameters, with some shapes fixed."""
-    named = {x.name: x for x in parameters}
-    for name, shape in shapes.items():
-        if name not in named:
-            raise InputError(f"the model has no input {name!r}. {suggest(str(name), named)}")
-        x = named[name]
-        if not x.admits(shape):
-            raise InputError(f"input {name!r} must have shape {x.sizes}, not {tuple(shape)}")
-        named[name] = Parameter(name, x.dtype, tuple(map(int, shape)), x.sequence, x.optional)
-    return tuple(named.values())
+def _not_compiled(what: str, held: str) -> InputError:
+    return InputError(
+        f"the saved module was not compiled for this: {what}. It holds: {held}. "
+        "Compile the model with greater limits, or run it on such inputs, and save it again"
+    )
 
 
-def route_of(parameters: Sequence[Parameter]) -> Route:
-    return (json.dumps([x.shape for x in parameters]),)
-
-
-def free_shapes(free: Sequence[Parameter]) -> str:
-    if loose := [x for x in free if x.sequence or x.optional]:
-        return f"input {loose[0].name!r} is {'a sequence' if loose[0].sequence else 'optional'}"
-    listed = ", ".join(f"{x.name!r} has shape {x.sizes}" for x in free)
-    return f"input {listed}; fix the free sizes with shapes= (--shape on the command line)"
+def _revived(flow: Flow, programs: Sequence[Program], *rest: Any) -> DynamicModule:
+    return DynamicModule(flow, realigned(programs), *rest)
 
 
 def _spec(x: Parameter) -> TensorSpec:

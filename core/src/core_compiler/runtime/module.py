@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..dtypes import Array, DType
+from ..dtypes import Array, DType, Shape
 from ..errors import InputError, suggest
 from ..forking import Lock
 from ..plugins.backend import Device, Executable
 from ..plugins.target import Target
+from ..sizes import is_free
 from . import regions
+from .constants import copied
+from .free import Sizing
 from .program import Program, TensorSpec
 from .storage import write_program
+
+REMEMBERED = 4096
+"""How many sets of input shapes a module keeps its findings for."""
 
 
 class Module:
@@ -41,7 +49,15 @@ class Module:
         self._open = device
         self._device: Device | None = None
         self._lock = Lock()
-        self._expected = [(spec, spec.name, spec.shape, spec.dtype.numpy) for spec in self.inputs]
+        plan = program.plan
+        taken = plan.inputs[: len(plan.inputs) - bool(plan.given)]
+        self._expected = [(x, x.name, None if x.sizes else x.shape, x.dtype.numpy) for x in taken]
+        self._free = bool(plan.given or plan.counted)
+        self._sizings: dict[tuple[Shape, ...], Sizing] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, or another process, goes to a device of its own."""
+        return _revived, (self.program, self.target, self.remote), {"sources": self.sources}
 
     @property
     def program(self) -> Program:
@@ -49,12 +65,13 @@ class Module:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self.program.plan.inputs
+        """A size that is free is -1."""
+        return tuple(_shown(spec) for spec, *_ in self._expected)
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         plan = self.program.plan
-        return plan.outputs[: len(plan.outputs) - len(plan.checks)]
+        return tuple(map(_shown, plan.outputs[: len(plan.outputs) - len(plan.counted) - len(plan.checks)]))
 
     @property
     def device(self) -> Device:
@@ -74,24 +91,63 @@ class Module:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
         """New arrays for the outputs, in the model's order."""
-        outputs = (self._executable or self.executable).run(self.arguments(inputs))
+        if self._free:
+            return self.run_sized(inputs)
+        outputs = (self._executable or self.executable).run(self._arrays(inputs))
         for message in reversed(self._program.plan.checks):
             if not outputs.pop().all():
                 raise InputError(message)
         return outputs
 
+    def run_sized(self, inputs: Mapping[str, ArrayLike], sizes: dict[str, int] | None = None) -> list[Array]:
+        """`run`, with free `sizes` that no input's shape gives. Those that it counts are added to them."""
+        if not self._free:
+            return self.run(inputs)
+        arrays, plan = self._arrays(inputs), self._program.plan
+        sizing = self._sizing(arrays, sizes)
+        outputs = (self._executable or self.executable).run_live(plan, arrays + sizing.given, sizing.room)
+        failed = [message for message in reversed(plan.checks) if not outputs.pop().all()]
+        if plan.counted:  # first, since a size that was cut short may be why a check failed
+            ({} if sizes is None else sizes).update(sizing.counted(outputs))
+        if failed:
+            raise InputError(failed[0])
+        return outputs
+
     def arguments(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
-        """The inputs, checked, as an `Executable` takes them."""
+        """The inputs, checked, as `Executable.run` takes them."""
+        arrays = self._arrays(inputs)
+        if not self._free:
+            return arrays
+        given = arrays + self._sizing(arrays, None).given
+        return [spec.padded(x) for spec, x in zip(self._program.plan.inputs, given, strict=True)]
+
+    def _sizing(self, arrays: Sequence[Array], known: Mapping[str, int] | None) -> Sizing:
+        shapes = tuple([x.shape for x in arrays])
+        if known:
+            return Sizing(self._program.plan, shapes, known)
+        if not (sizing := self._sizings.get(shapes)):
+            if len(self._sizings) >= REMEMBERED:
+                self._sizings = {}
+            sizing = self._sizings[shapes] = Sizing(self._program.plan, shapes, {})
+        return sizing
+
+    def _arrays(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
         arrays = []
         try:
             for spec, name, shape, dtype in self._expected:
                 array = inputs[name]
-                if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
+                if (
+                    type(array) is not np.ndarray
+                    or array.dtype != dtype
+                    or (shape != array.shape and shape is not None)
+                ):
+                    if spec.sizes and hasattr(array, "shape"):
+                        spec = replace(spec, shape=tuple(array.shape))
                     if (resident := self.executable.adopt(spec, array)) is not None:
                         arrays.append(resident)
                         continue
                     array = converted(name, spec.dtype, array)
-                    if array.shape != shape:
+                    if shape not in (None, array.shape):
                         raise InputError(f"input {name!r} must have shape {shape}, not {array.shape}")
                 flags = array.flags
                 arrays.append(array if flags.c_contiguous and flags.aligned else array.copy())
@@ -112,6 +168,21 @@ class Module:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{x.name!r}: {x.dtype}{list(x.shape)}" for x in self.inputs)
         return f"<Module for {self.target}: {inputs}>"
+
+
+def _shown(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, shape=tuple(-1 if is_free(n) else n for n in spec.sizes)) if spec.sizes else spec
+
+
+def _revived(program: Program, target: Target, remote: str | None) -> Module:
+    return Module(realigned([program])[0], target, remote)
+
+
+def realigned(programs: Sequence[Program]) -> list[Program]:
+    """Programs that came out of a pickle, with their weights where kernels expect them."""
+    loose = {id(constant): constant for x in programs for constant in x.constants}
+    placed = dict(zip(loose, copied(list(loose.values())), strict=True))
+    return [replace(x, constants=tuple(placed[id(constant)] for constant in x.constants)) for x in programs]
 
 
 def misnamed(inputs: object, names: Sequence[str]) -> InputError:

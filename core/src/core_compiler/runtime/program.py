@@ -3,25 +3,45 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from ..dtypes import Array, DType, Shape
 from ..history import History
+from ..sizes import Size
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or an output, which is dense and row-major."""
+    """An input or an output, which is dense and row-major.
+
+    If it has free `sizes`, then `shape` is their bounds, and its elements fill only the start of that.
+    """
 
     name: str
     shape: Shape
     dtype: DType
+    sizes: tuple[int | Size, ...] | None = field(default=None, repr=False)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.size
+
+    def padded(self, array: Array) -> Array:
+        """An array of the whole `shape`, which starts with the elements of a smaller one."""
+        if array.shape == self.shape:
+            return array
+        whole = np.zeros(self.shape, self.dtype.numpy)
+        whole.reshape(-1)[: array.size] = array.reshape(-1)
+        return whole
+
+    def trimmed(self, array: Array, shape: Shape) -> Array:
+        """The array of a smaller `shape` with which `array` starts."""
+        if array.shape == shape:
+            return array
+        return np.asarray(array).reshape(-1)[: math.prod(shape)].reshape(shape).copy()
 
 
 class Ref(NamedTuple):
@@ -45,12 +65,23 @@ class Step:
     """In each block; 1 on a tasks machine."""
 
 
+class Condition(NamedTuple):
+    """A run is valid only if `margin` is not negative."""
+
+    margin: Size
+    problem: str
+
+
 @dataclass(frozen=True)
 class Plan:
     """Steps to run in order. The arena and each constant must be aligned to 128 bytes.
 
     The last outputs, one for each of the messages in `checks`, are single bools: a false one means
     that the run failed for that reason.
+
+    If any free sizes are `given`, the last input holds them, as int32. Before the checks comes an int32
+    output for each size that is `counted`; if that is out of its range, the run's results mean nothing.
+    To a device these are inputs and outputs like any other.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -62,6 +93,9 @@ class Plan:
     checks: tuple[str, ...] = ()
     regions: tuple[Region, ...] = ()
     """Stand in place of the steps. The core runs such a plan, and no device is given one."""
+    given: tuple[Size, ...] = ()
+    counted: tuple[Size, ...] = ()
+    conditions: tuple[Condition, ...] = ()
 
     @property
     def allocations(self) -> list[range]:
@@ -125,11 +159,8 @@ class GroupReport:
     steps: tuple[int, ...]
     flops: int
     nbytes: int
-
-    @property
-    def dtypes(self) -> list[str]:
-        """Those that `workload` names: each operand's, and last the result's."""
-        return re.findall(r"(\w+)\[", self.workload)
+    dtypes: tuple[DType, ...] = ()
+    """Each operand's, and last the result's."""
 
 
 @dataclass(frozen=True)

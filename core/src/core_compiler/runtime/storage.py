@@ -12,12 +12,13 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -25,13 +26,13 @@ from typing import IO, Any, Protocol
 import pydantic
 from xxhash import xxh3_64_hexdigest
 
-from ..dtypes import ALIGNMENT, Array
+from ..dtypes import ALIGNMENT, Array, DType
 from ..errors import FileError
-from ..graph.tracing import Parameter, Route, Segment
-from ..lowering.planning import allocate_constants
+from .constants import allocate_constants
 from .files import replacing as replacing, spare
 from .mapping import mapped
 from .program import Artifact, Plan, Program, Report
+from .routes import Parameter, Route, Segment
 
 FORMAT = "core-compiler module"
 VERSION = 2
@@ -125,7 +126,8 @@ def write_module(
     weights = list({id(constant): constant for x in programs for constant in x.constants}.values())
     numbers = {id(weight): number for number, weight in enumerate(weights)}
     constants = tuple(_Constant(xxh3_64_hexdigest(x.data), store.put(x) if store else None) for x in weights)
-    entries, code = [], {}
+    entries: list[_Entry] = []
+    code: dict[str, bytes] = {}
     for number, x in enumerate(programs):
         used = tuple(numbers[id(constant)] for constant in x.constants)
         entries.append(_Entry(x.plan, tuple(x.artifact.files), x.artifact.info, used, x.report))
@@ -190,7 +192,7 @@ def _read(
                 x.plan,
                 Artifact({name: archive.read(f"code/{n}/{name}") for name in x.files}, x.info),
                 tuple(constants[number] for number in x.constants),
-                x.report,
+                x.report if manifest.version > 1 else _with_dtypes(x.report),
             )
             for n, x in enumerate(manifest.programs)
         ]
@@ -199,6 +201,12 @@ def _read(
     except Exception as error:  # zipfile has no one error for a damaged archive
         raise FileError(f"{path} is damaged, or is not a saved module ({error}); compile it again") from None
     return manifest.target, programs, manifest.flow
+
+
+def _with_dtypes(report: Report) -> Report:
+    """Format 1 has a group's types only within the text of its workload."""
+    groups = (replace(x, dtypes=tuple(map(DType, re.findall(r"(\w+)\[", x.workload)))) for x in report.groups)
+    return replace(report, groups=tuple(groups))
 
 
 def _read_constants(

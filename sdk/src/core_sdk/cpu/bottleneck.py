@@ -7,6 +7,7 @@ few expanded rows that the window covers.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from core_compiler import ceil_div, ir, ops
 from core_compiler.ir import Expr, Index, Tensor
 
 from .depthwise import filter_row, run_length
-from .panels import Panels, Problem
+from .panels import Operands, Panels
 from .tile import Tile, cover_cycles, tile_shapes
 from .vectors import balanced
 
@@ -59,7 +60,8 @@ def fuse_bottlenecks(graph: cc.Graph, target: cc.Target, _: cc.Precision | None 
             return None
         if _is_depthwise(value) and source.op is ops.conv and source.attrs["groups"] == 1:
             is_light = source.inputs[1].is_constant and source.inputs[1].nbytes < machine.l2_bytes / 8
-            is_wide = x.nbytes / machine.cores > machine.l2_bytes / 2
+            images = 1 if cc.is_free(x.shape[0]) else x.shape[0]
+            is_wide = images * math.prod(x.shape[1:]) * x.dtype.size / machine.cores > machine.l2_bytes / 2
             if (
                 is_light
                 and is_wide
@@ -114,7 +116,8 @@ def _convolutions(layers: Sequence[Layer]) -> list[int]:
 
 
 def space(w: cc.Workload) -> Iterator[cc.Config]:
-    tasks = (ceil_div(w.target.machine.cores * n, w.shape[0]) for n in (1, 2, 4))
+    images = 1 if cc.is_free(w.live.shape[0]) else w.shape[0]
+    tasks = (ceil_div(w.target.machine.cores * n, images) for n in (1, 2, 4))
     bands = dict.fromkeys(balanced(w.shape[1], ceil_div(w.shape[1], n)) for n in tasks)
     return ({"band": band, "pixels": pixels} for band in bands for pixels in (8, 14))
 
@@ -139,19 +142,19 @@ def schedule(k: ir.Builder, w: cc.Workload, *, band: int, pixels: int) -> None:
         return known[-1][index]
 
     def dense(
-        problem: Problem, width: int
+        product: Operands, width: int
     ) -> Callable[[Expr | int, Callable[[Expr, Expr, Expr], None]], None]:
         """A function that computes `width` rows of a product, from a given one, for a writer."""
         shape = min(
-            tile_shapes(machine, width, problem.vectors),
-            key=lambda x: cover_cycles(width, problem.vectors, x),
+            tile_shapes(machine, width, product.vectors),
+            key=lambda x: cover_cycles(width, product.vectors, x),
         )
-        panels, zero = Panels(k, machine, problem, shape[1]), ir.as_expr(0)
+        panels, zero = Panels(k, machine, product, shape[1]), ir.as_expr(0)
 
         def run(origin: Expr | int, write: Callable[[Expr, Expr, Expr], None]) -> None:
-            for n, columns in k.tiles(problem.contraction.columns, panels.width):
+            for n, columns in k.tiles(product.contraction.columns, panels.width):
                 for m, height in k.tiles(width, shape[0]):
-                    tile = Tile(k, problem.dot, height, ceil_div(columns, problem.dot.lanes))
+                    tile = Tile(k, product.dot, height, ceil_div(columns, product.dot.lanes))
                     panels.accumulate(tile, zero, origin + m, n, zero)
                     for column, channel, total in panels.results(tile, m, n, columns):
                         write(column, channel, total)
@@ -164,18 +167,18 @@ def schedule(k: ir.Builder, w: cc.Workload, *, band: int, pixels: int) -> None:
     (wide, filters), window = operands(middle), dict(layers[middle].attrs)["window"]
     (_, height, width, channels), (_, rows, columns, _) = wide.shape, w.shape
     stride, span = window.strides[0], window.spans[0]
-    problem = Problem.of(w.target, *operands(first), **dict(layers[first].attrs))
-    expand, lanes = dense(problem, width), problem.dot.lanes
+    product = Operands.of(w.target, *operands(first), **dict(layers[first].attrs))
+    expand, lanes = dense(product, width), product.dot.lanes
     padded = ceil_div(channels, lanes) * lanes
     line = ir.Buffer("line", (columns, padded), w.dtype, "local")
     if last:
         matrix = operands(last[0])[1]
         left = cc.Compute((columns, channels), lambda *i: line[i])
         project = dense(
-            Problem.of(w.target, left, cc.Compute(matrix.shape[2:], lambda *i: matrix[(0, 0, *i)])), columns
+            Operands.of(w.target, left, cc.Compute(matrix.shape[2:], lambda *i: matrix[(0, 0, *i)])), columns
         )
 
-    for image, part in k.parallel(w.shape[0], ceil_div(rows, band)):
+    for image, part in k.parallel(w.live.shape[0], ceil_div(rows, band)):
         ring = k.local((span, width, padded), w.dtype)
         k.allocate(line)
         for turn in k.range(ir.minimum(rows - part * band, band)):

@@ -34,15 +34,27 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
 
 def _runs(
     k: ir.Builder, window: ops.Window, extent: int, width: int, pixels: int
-) -> Iterator[tuple[Expr, int]]:
-    """(start, length) of the runs of a row: one loop over those that meet no padding, the rest apart."""
-    stride, before, starts = window.strides[1], window.pads[1][0], range(0, width, pixels)
+) -> Iterator[tuple[Expr, int, bool]]:
+    """(start, length) of the runs of a row: one loop over those that meet no padding, the rest apart.
+
+    The third is whether the run may meet the padding at a place that only a free size tells.
+    """
+    stride, before = window.strides[1], window.pads[1][0]
+    if cc.is_free(extent):
+        for start, length in k.tiles(width, pixels):
+            left = start * stride - before
+            with k.when((left >= 0) & (left + (length - 1) * stride + window.spans[1] <= extent)):
+                yield start, length, False
+            with k.otherwise():
+                yield start, length, True
+        return
+    starts = range(0, width, pixels)
     first = ceil_div(before, stride * pixels)
     stop = max(min((extent + before - window.spans[1]) // stride + 1, width) // pixels, first)
     for start in (*starts[:first], *starts[stop:]):
-        yield ir.as_expr(start), min(pixels, width - start)
+        yield ir.as_expr(start), min(pixels, width - start), False
     if stop > first:
-        yield from ((number * pixels + first * pixels, pixels) for number in k.range(stop - first))
+        yield from ((number * pixels + first * pixels, pixels, False) for number in k.range(stop - first))
 
 
 def filter_row(
@@ -64,11 +76,11 @@ def filter_row(
     (tall, wide), (down, across) = window.size, window.dilations
     top = row * window.strides[0] - window.pads[0][0]
     taps = (ir.maximum((down - 1 - top) // down, 0), ir.minimum((shape[0] - 1 - top) // down + 1, tall))
-    for start, length in _runs(k, window, shape[1], window.output(shape[:2])[1], pixels):
+    for start, length, tested in _runs(k, window, shape[1], window.output(shape[:2])[1], pixels):
         for c in k.vectors(shape[2], lanes):
             totals = [k.register(ir.const(0, weights.dtype), c.lanes) for _ in range(length)]
             for i in k.range(*taps):
-                y = k.assume(top + i * down, 0, shape[0] - 1)
+                y = k.assume(top + i * down, 0, cc.bound(shape[0]) - 1)
                 factors = [k.let(weights[i, j, 0, c]) for j in range(wide)]
                 uses: dict[int, list[tuple[ir.Register, Expr]]] = {}
                 for n, total in enumerate(totals):
@@ -76,8 +88,9 @@ def filter_row(
                         uses.setdefault(n * window.strides[1] + j * across, []).append((total, factor))
                 for offset in sorted(uses):
                     column = start * window.strides[1] - window.pads[1][0] + offset
-                    if column.hi >= 0 and column.lo < shape[1]:
-                        value = k.let(read(y, column, c))
+                    if column.hi >= 0 and column.lo < cc.bound(shape[1]):
+                        inside = ir.inside([column], shape[1:2]) if tested else ir.as_expr(True)
+                        value = k.let(ir.guard(inside, read(y, column, c)))
                         for total, factor in uses[offset]:
                             k.set(total, ir.fma(value, factor, total))
             for n, total in enumerate(totals):
@@ -86,6 +99,7 @@ def filter_row(
 
 @cc.schedule("conv.cpu.depthwise", space)
 def depthwise(k: ir.Builder, w: cc.Workload, *, pixels: int) -> None:
+    w = w.live
     (x, narrow), window, machine = w.inputs, w.attrs["window"], w.target.machine
     fill: int = w.attrs["fill"]
     weights = narrow

@@ -20,7 +20,7 @@ _UNROLLED = 4
 
 
 @dataclass(frozen=True)
-class Problem:
+class Operands:
     """A contraction whose innermost sum needs no mask of its own, once `copy`, if any, has been made."""
 
     contraction: Contraction
@@ -28,7 +28,7 @@ class Problem:
     copy: cc.Compute | None
 
     @classmethod
-    def of(cls, target: cc.Target, left: Tensor, right: Tensor, **attrs: Any) -> Problem:
+    def of(cls, target: cc.Target, left: Tensor, right: Tensor, **attrs: Any) -> Operands:
         """A convolution, given its attributes, or else a matmul."""
         dot = Dot.of(target, left.dtype, right.dtype)
         groups = attrs.get("groups", 1)
@@ -49,7 +49,7 @@ class Problem:
             order = sorted(range(left.rank), key=lambda axis: -strides[axis] * (dot.group == 1))
             padded = _padded(left, pads, attrs.get("fill", 0))
             copy = _formula(ops.transpose, padded, axes=order)
-            left = _formula(ops.transpose, copy.stage, axes=[order.index(a) for a in range(left.rank)])
+            left = _formula(ops.transpose, copy.stage.live, axes=[order.index(a) for a in range(left.rank)])
         whole = Contraction.conv(left, right, **attrs) if attrs else Contraction.matmul(left, right)
         return cls(_merged(whole), dot, copy)
 
@@ -81,7 +81,7 @@ def _padded(x: Tensor, pads: list[tuple[int, int]], fill: float) -> Tensor:
 
 def _merged(c: Contraction) -> Contraction:
     """Joins the innermost factors of the depth for as long as that takes no division."""
-    while len(c.depth) > 1:
+    while len(c.depth) > 1 and not cc.is_free(*c.depth):
         merged = c.refactored((*c.depth[:-2], c.depth[-2] * c.depth[-1]))
         r = ir.counters(merged.depth)
         element = merged.left(ir.as_expr(0), ir.as_expr(0), r)
@@ -103,14 +103,14 @@ class Panels:
     """
 
     def __init__(
-        self, k: ir.Builder, machine: cc.Machine, problem: Problem, vectors: int, chunks: int = 1
+        self, k: ir.Builder, machine: cc.Machine, operands: Operands, vectors: int, chunks: int = 1
     ) -> None:
-        self.k, self.contraction, self.dot = k, problem.contraction, problem.dot
-        self.width, self.steps = vectors * self.dot.lanes, problem.steps // chunks
+        self.k, self.contraction, self.dot, self.chunks = k, operands.contraction, operands.dot, chunks
+        self.width, self.steps = vectors * self.dot.lanes, operands.steps // chunks
         self.count = ceil_div(self.contraction.columns, self.width)
         self.walk = (*self.contraction.depth[:-1], self.steps)
-        if problem.copy:
-            stage(k, machine, problem.copy)
+        if operands.copy:
+            stage(k, machine, operands.copy)
         shape = (self.contraction.batch, self.count, chunks, *self.walk, self.width, self.dot.group)
         self.packed = stage(k, machine, cc.Compute(shape, self._element))
 
@@ -126,11 +126,11 @@ class Panels:
 
         If this is turn i of the j that pass over the chunk, it prefetches that share of the next.
         """
-        k, dot, steps = self.k, self.dot, math.prod(self.walk)
+        k, dot, steps = self.k, self.dot, math.prod(walk := cc.bounds(self.walk))
         stride, lanes = self.width * dot.group, dot.lanes * dot.group
         start = ir.ravel((batch, n // self.width, chunk), self.packed.shape[:3]) * (steps * stride)
         for *taps, step in self._sum_loops():
-            position = ir.ravel((*taps, step), self.walk)
+            position = ir.ravel((*taps, step), walk)
             r = (*taps, (chunk * self.steps + step) * dot.group + ir.lane(dot.group))
             here = start + position * stride + ir.lane(lanes)
             tile.multiply(
@@ -140,7 +140,7 @@ class Panels:
                 prefetch_share(k, self.packed, start, steps, stride, *turn, position)
 
     def _sum_loops(self) -> Iterator[Index]:
-        if self.steps > _UNROLLED:
+        if cc.is_free(self.steps) or self.steps > _UNROLLED:
             yield from self.k.nest(*self.walk)
         else:
             for taps in self.k.nest(*self.walk[:-1]):
@@ -151,3 +151,6 @@ class Panels:
         for i, j, total in tile:
             live = min(self.dot.lanes, columns - j * self.dot.lanes)
             yield m + i, n + j * self.dot.lanes + ir.lane(live), ir.lanes_of(total, 0, live)
+
+
+Problem = Operands

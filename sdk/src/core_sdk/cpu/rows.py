@@ -20,6 +20,7 @@ def check(w: cc.Workload) -> str | None:
 
 
 def build(k: ir.Builder, w: cc.Workload) -> None:
+    w = w.live
     definition, split = w.definition, _leading(w)
     assert isinstance(definition, cc.Compute)
     lanes, wide = lanes_for(w.target.machine, w.dtype), lanes_to_reduce(w.target.machine, w.dtype)

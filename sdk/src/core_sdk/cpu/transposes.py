@@ -15,6 +15,8 @@ def detach_transposes(graph: cc.Graph, target: cc.Target, _: cc.Precision | None
     def detach(value: cc.Value, _: Mapping[cc.Value, int]) -> cc.Value | None:
         if value.op is not ops.transpose or value.attrs["axes"][-1] == value.rank - 1:
             return None
-        return _apart(*value.inputs, **value.attrs) if value.nbytes > target.machine.l1_bytes else None
+        return (
+            _apart(*value.inputs, **value.attrs) if cc.bound(value.nbytes) > target.machine.l1_bytes else None
+        )
 
     return graph.rewrite(detach)

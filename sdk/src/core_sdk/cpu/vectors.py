@@ -57,6 +57,7 @@ def fill(
 
     `finish` is `Workload.finish`, if `store` is the workload's.
     """
+    sizes, tensor = tensor.live.shape, tensor.bounded
     shape, lanes = tensor.shape, (lanes_to_reduce if tensor.reduction else lanes_for)(machine, tensor.dtype)
 
     def cost(split: int) -> float:
@@ -74,32 +75,38 @@ def fill(
         )
         return (1 + masks) / min(math.prod(shape[split:]), lanes) + strays
 
-    split = min(range(len(shape) + 1), key=cost)
+    last_free = max((axis for axis, size in enumerate(sizes) if cc.is_free(size)), default=0)
+    split = min(range(last_free, len(shape) + 1), key=cost)
     if tensor.extents and not scattered(_sample_term(tensor, lanes)):
         if cost(split) > 1 / min(tensor.extents[-1], lanes) + 4 / math.prod(tensor.extents):
-            for index in k.parallel(*shape):
+            for index in k.parallel(*sizes):
                 store(index, reduce_along(k, tensor, index, lanes))
             return
     if not tensor.reduction and cost(split) >= 1 and (axis := _reading_axis(tensor, lanes)) is not None:
         _fill_transposing(k, tensor, store, axis, lanes)
         return
     budget = max(_TASK // max(math.prod(tensor.extents), 1), lanes)
-    for index in _vector_tasks(k, shape, split, lanes, budget):
+    for index in _vector_tasks(k, sizes, split, lanes, budget):
         store(index, default_schedule.element(k, tensor, index))
 
 
 def _vector_tasks(k: ir.Builder, shape: cc.Shape, split: int, lanes: int, budget: int) -> Iterator[Index]:
     """Vector indices that cover `shape`, in parallel tasks of about `budget` elements."""
-    outer, inner = shape[:split], shape[split:]
-    length = math.prod(inner)
-    if length > budget or not outer:
-        size = budget // lanes * lanes
+    outer, inner = shape[:split], cc.bounds(shape[split:])
+    length, size = math.prod(shape[split:]), budget // lanes * lanes
+    if cc.is_free(length):
+        for *index, number in k.parallel(*outer, ceil_div(length, size)):
+            first = number * (size // lanes)
+            for vector in k.range(first, ir.minimum(first + size // lanes, ceil_div(length, lanes))):
+                for start, count in k.tile(vector, length, lanes):
+                    yield (*index, *ir.unravel(start + ir.lane(count), inner))
+    elif length > budget or not outer:
         for *index, number in k.parallel(*outer, ceil_div(length, size)):
             for start, count in k.tile(number, length, size):
                 for vector in k.vectors(count, lanes):
                     yield (*index, *ir.unravel(start + vector, inner))
     else:
-        size = balanced(outer[-1], budget // length)
+        size = balanced(cc.bound(outer[-1]), budget // length)
         for *index, number in k.parallel(*outer[:-1], ceil_div(outer[-1], size)):
             for last in k.range(number * size, ir.minimum(number * size + size, outer[-1])):
                 for vector in k.vectors(length, lanes):
@@ -120,11 +127,13 @@ def reduce_along(
 ) -> Expr:
     """One element of a reduction, with the vectors along the last reduced axis."""
     assert tensor.reduction
-    reduction, (*outer, length) = tensor.reduction, tensor.extents
+    reduction, (*outer, length) = tensor.reduction, tensor.live.extents
 
     def part(start: int, count: int, width: int) -> Expr:
         def term(r: Index) -> Expr:
-            return adapt(tensor.term((*index, *r[:-1], start + r[-1] * width + ir.lane(width))))
+            at = start + r[-1] * width + ir.lane(width)
+            value = adapt(tensor.term((*index, *r[:-1], at)))
+            return ir.masked(at < length, value) if cc.is_free(start) else value
 
         totals = default_schedule.accumulate(
             k, replace(reduction, extents=(*outer, count)), tensor.dtype, term, width
@@ -133,7 +142,9 @@ def reduce_along(
 
     whole, tail = divmod(length, lanes)
     parts = [part(0, whole, lanes)] if whole else []
-    parts += [part(whole * lanes, 1, tail)] if tail else []
+    parts += (
+        [part(whole * lanes, 1, min(lanes, cc.bound(length)) if cc.is_free(tail) else tail)] if tail else []
+    )
     return parts[0] if len(parts) == 1 else reduction.combine(*parts)
 
 
@@ -169,7 +180,7 @@ def _reading_axis(tensor: cc.Compute, lanes: int) -> int | None:
 
 def _fill_transposing(k: ir.Builder, tensor: cc.Compute, store: Store, axis: int, lanes: int) -> None:
     """Reads squares in vectors along `axis`, and writes them in vectors along the last axis."""
-    *leading, length = tensor.shape
+    *leading, length = tensor.live.shape
     leading[axis] = ceil_div(leading[axis], lanes)
     for index in k.parallel(*leading):
         before, after = index[:axis], index[axis + 1 :]
@@ -177,7 +188,7 @@ def _fill_transposing(k: ir.Builder, tensor: cc.Compute, store: Store, axis: int
             for start, wide in k.tiles(length, lanes):
                 rows = row + ir.lane(tall)
                 reads = [ir.splat(tensor[(*before, rows, *after, start + n)], tall) for n in range(wide)]
-                if 2 * length < lanes:  # a few channels: the square is one run of memory
+                if 2 * tensor.shape[-1] < lanes:  # a few channels: the square is one run of memory
                     picks = [n % wide * tall + n // wide for n in range(tall * wide)]
                     run = ir.unravel(row * wide + ir.lane(tall * wide), tensor.shape[-2:])
                     store((*before, *run), ir.shuffle(reads, picks))
@@ -201,18 +212,23 @@ def vectors(k: ir.Builder, w: cc.Workload) -> None:
 @cc.schedule("concat.cpu")
 def concat(k: ir.Builder, w: cc.Workload) -> None:
     """A plain copy for each part, where the definition would try every part at every element."""
+    w = w.live
     axis, start = w.attrs["axis"], 0
     for part in w.inputs:
 
         def placed(index: Index) -> Index:
             return (*index[:axis], index[axis] + start, *index[axis + 1 :])
 
-        copy = cc.Compute(part.shape, lambda *i: part[i])
+        def store(index: Index, value: Expr) -> None:
+            own = index[axis] < part.shape[axis] if cc.is_free(part.shape[axis]) else None
+            w.store(k, placed(index), value, own)
+
+        copy = cc.Compute((*w.shape[:axis], part.shape[axis], *w.shape[axis + 1 :]), lambda *i: part[i])
         fill(
             k,
             w.target.machine,
             copy,
-            lambda i, x: w.store(k, placed(i), x),
+            store,
             lambda i, x: w.finish(placed(i), x),
         )
         start += part.shape[axis]

@@ -9,7 +9,7 @@ from onnx.defs import onnx_opset_version
 
 import core_compiler as cc
 
-from .operators.ragged import Ragged
+from . import operators as operators
 from .protos import DTYPES, MAX_DEPTH, TOO_DEEP, Body, Node, Parser, Port, load, opsets_of
 from .schemas import has_function, schema_of
 from .scope import MAX_NODES, TOO_MANY, Call, Scope
@@ -73,7 +73,7 @@ class Model(cc.Traceable):
         scope = Scope(trace, self.functions, self.opsets)
         results = scope.run(self.body, arguments)
         end = Call(scope, Node("", "output", "", [], [], {}))
-        return [cc.Sized(x.value, x.axis, x.size) if isinstance(x, Ragged) else end.plain(x) for x in results]
+        return list(map(end.plain, results))
 
 
 def _since(op: str, version: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -86,12 +86,16 @@ class Scope:
             expect(not any(node.outputs[len(results) :]), f"it has {len(results)} output(s)")
         except NodeError:
             raise
+        except cc.FreeSizeError as error:
+            raise cc.FreeSizeError(error.size, error.user or str(call)) from None
         except cc.ModelError as error:
             raise NodeError(f"{call}: {error}") from None
         except _MALFORMED as error:
             raise NodeError(f"{call}: its inputs or attributes are not valid ({error})") from error
         except MemoryError:
             raise NodeError(f"{call}: its result is too large for this machine's memory") from None
+        if self.trace.has_free_sizes:
+            results = tuple(cc.measured(x) if isinstance(x, Value) else x for x in results)
         for value in values_in(results):
             if not value.is_constant:
                 value.label(call.name)
@@ -186,10 +190,37 @@ class Call:
         return np.asarray(x)
 
     def numbers(self, x: Any) -> list[Any]:
-        return list(self.array(x).ravel().tolist())
+        """As `array`, but those that follow from shapes may be free sizes."""
+        return self._known(x, lambda _: None) or list(self.array(x).ravel().tolist())
 
     def number(self, x: Any) -> Any:
-        return self.array(x).item()
+        (only,) = self.numbers(x)
+        return only
+
+    def sizes(self, x: Any) -> list[int]:
+        """As `numbers`, but a scalar that comes from data becomes a free size too."""
+        return self._known(x, self.count) or self.numbers(x)
+
+    def _known(self, x: Any, unknown: Callable[[Value], int | None]) -> list[Any] | None:
+        if not isinstance(x := self.plain(x), Value) or x.is_constant or not x.dtype.is_integer:
+            return None
+        found = cc.sizes_in(x, unknown)
+        return None if None in found else found
+
+    def count(self, x: Value, most: int | None = None) -> int:
+        """The size that an integer scalar gives, which is never above `most`, if that is known."""
+        return self.scope.trace.count(x, self.name or self.op, most, self.live())
+
+    def assume(self, condition: object, problem: str) -> None:
+        """`expect`, for a comparison of sizes that may be free. Other sizes get a program of their own."""
+        if isinstance(condition, bool):
+            expect(condition, problem)
+        else:
+            self.scope.trace.assume(condition, f"{self}: {problem}")
+
+    def agree(self, a: int, b: int, problem: str) -> None:
+        self.assume(a <= b, problem)
+        self.assume(a >= b, problem)
 
     def require(self, condition: Value, problem: str) -> None:
         """Makes a run fail unless `condition` holds everywhere."""
@@ -201,9 +232,12 @@ class Call:
     def indices(self, x: Value, extent: int) -> Value:
         """`x`, checked to hold positions along an axis, which may count from its end."""
         expect(x.dtype.is_integer, "indices must be integers")
-        wide = x if x.dtype is cc.DType.INT32 and extent < 2**31 else cast(x, cc.DType.INT64)
-        inside = between(wide, -extent, extent - 1)
-        self.require(inside, f"an index is out of range for an axis of size {extent}")
+        wide = x if x.dtype is cc.DType.INT32 and cc.bound(extent) < 2**31 else cast(x, cc.DType.INT64)
+        problem = f"an index is out of range for an axis of size {extent}"
+        if wide.is_constant and wide.size:
+            self.assume(extent >= max(int(wide.array().max()) + 1, -int(wide.array().min())), problem)
+        else:
+            self.require(between(wide, -extent, extent - 1), problem)
         return wide
 
     def positions(self, x: Value, extent: int) -> Value:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,16 @@ def axes_of(axes: Iterable[int], rank: int) -> list[int]:
 
 
 def full(shape: Iterable[int], value: Any, dtype: DType) -> Value:
+    if cc.is_free(value):
+        return broadcast(cast(numbers([value], ()), dtype), shape)
     return broadcast(cc.constant(np.array(value).astype(dtype.numpy)), shape)
+
+
+def numbers(sizes: Sequence[int], shape: cc.Shape) -> Value:
+    """Sizes, which may be free, as a tensor of int64."""
+    if cc.is_free(*sizes):
+        return ops.measure(cc.constant(0, DType.INT64), sizes=sizes, shape=shape)
+    return cc.constant(np.array(sizes, np.int64).reshape(shape))
 
 
 def along(values: Any, axis: int, rank: int, dtype: DType = DType.INT64) -> Value:
@@ -47,7 +56,12 @@ def _counting(extent: int, axis: int, rank: int, dtype: DType) -> Value:
 
 def iota(shape: Sequence[int], axis: int, dtype: DType = DType.INT64) -> Value:
     """Each element's position along `axis`, in a form that broadcasts to `shape`."""
-    return _counting(shape[axis], axis % len(shape), len(shape), dtype)
+    if cc.is_free(extent := shape[axis]):
+        counting = ops.arange(cc.constant(0, dtype if dtype.is_integer else DType.INT32), count=extent)
+        return reshape(
+            cast(counting, dtype), [extent if a == axis % len(shape) else 1 for a in range(len(shape))]
+        )
+    return _counting(extent, axis % len(shape), len(shape), dtype)
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -61,7 +75,7 @@ def widen(x: Value) -> Value:
 def reshape(x: Value, shape: Iterable[int]) -> Value:
     sizes = list(shape)
     if -1 in sizes:
-        sizes[sizes.index(-1)] = x.size // max(-math.prod(sizes), 1)
+        sizes[sizes.index(-1)] = x.size // (-math.prod(sizes) or 1)
     return x if tuple(sizes) == x.shape else ops.reshape(x, shape=sizes)
 
 
@@ -79,7 +93,10 @@ def unsqueeze(x: Value, *axes: int) -> Value:
 
 def squeeze(x: Value, *axes: int) -> Value:
     gone = axes_of(axes, x.rank)
-    expect(all(x.shape[axis] == 1 for axis in gone), f"axes {gone} of {x.shape} are not of size 1")
+    expect(
+        all(x.shape[axis] == 1 or cc.is_free(x.shape[axis]) for axis in gone),
+        f"axes {gone} of {x.shape} are not of size 1",
+    )
     return reshape(x, [n for axis, n in enumerate(x.shape) if axis not in gone])
 
 
@@ -105,22 +122,30 @@ def per_channel(x: Value, rank: int, axis: int = 1) -> Value:
     return reshape(x, (x.size, *(1,) * (rank - axis_of(axis, rank) - 1)))
 
 
-def select(x: Value, spans: dict[int, range]) -> Value:
+class Span(NamedTuple):
+    """A `range` whose start and length may be free."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
+def select(x: Value, spans: Mapping[int, range | Span]) -> Value:
     """The positions `spans[axis]` along some of the axes."""
-    chosen = {axis_of(axis, x.rank): span for axis, span in spans.items()}
-    every = [chosen.get(axis, range(n)) for axis, n in enumerate(x.shape)]
-    if every == [range(n) for n in x.shape]:
+    every = [Span(0, n) for n in x.shape]
+    for axis, span in spans.items():
+        start, length, step = Span(span.start, len(span), span.step) if isinstance(span, range) else span
+        every[axis_of(axis, x.rank)] = Span(
+            start if length else 0, length, step if cc.bound(length) > 1 else 1
+        )
+    if every == [Span(0, n) for n in x.shape]:
         return x
-    return ops.strided_slice(
-        x,
-        starts=[span.start if span else 0 for span in every],
-        steps=[span.step if len(span) > 1 else 1 for span in every],
-        shape=[len(span) for span in every],
-    )
+    starts, shape, steps = zip(*every, strict=True)
+    return ops.strided_slice(x, starts=starts, steps=steps, shape=shape)
 
 
 def narrow(x: Value, axis: int, start: int, stop: int) -> Value:
-    return select(x, {axis: range(start, stop)})
+    return select(x, {axis: Span(start, cc.greatest(stop - start, 0))})
 
 
 def at(x: Value, axis: int, position: int) -> Value:
@@ -138,12 +163,12 @@ def step(x: Value, position: int) -> Value:
 
 
 def flip(x: Value, *axes: int) -> Value:
-    return select(x, {axis: range(x.shape[axis])[::-1] for axis in axes})
+    return select(x, {axis: Span(x.shape[axis] - 1, x.shape[axis], -1) for axis in axes})
 
 
 def chunks(x: Value, axis: int, count: int) -> list[Value]:
     size, rest = divmod(x.shape[axis], count)
-    expect(not rest, f"{x.shape[axis]} elements do not make {count} equal parts")
+    expect(rest <= 0, f"{x.shape[axis]} elements do not make {count} equal parts")
     return [narrow(x, axis, n * size, (n + 1) * size) for n in range(count)]
 
 
@@ -176,8 +201,12 @@ def all_of(*conditions: Value) -> Value:
 def argsort(x: Value, axis: int, count: int | None = None, *, descending: bool = False) -> Value:
     last = move(x, axis, -1)
     count = last.shape[-1] if count is None else count
-    order = ops.argsort(merge(last, 0, x.rank - 1), count=count, descending=descending)
-    return move(reshape(order, (*last.shape[:-1], count)), -1, axis)
+    # Past a free size come elements that sort last, and being later they lose ties.
+    fill = x.dtype.limits[0] if descending else math.nan if x.dtype.is_float else x.dtype.limits[1]
+    room = max(cc.bound(last.shape[-1]), most := cc.bound(count))
+    rows = merge(pad(last, {-1: (0, room - last.shape[-1])}, fill), 0, x.rank - 1)
+    order = reshape(ops.argsort(rows, count=most, descending=descending), (*last.shape[:-1], most))
+    return move(narrow(order, -1, 0, count), -1, axis)
 
 
 def put(x: Value, places: Value, updates: Value, kind: str = "set") -> Value:

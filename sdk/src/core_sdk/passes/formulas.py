@@ -41,7 +41,8 @@ def _averaged(x: Value) -> tuple[Value, cc.Shape] | None:
     total, factor = unscaled(x)
     if not (summed := _reduced(total, "sum")) or not total.dtype.is_float:
         return None
-    return summed if _close(factor * summed[0].size, total.size, total.dtype) else None
+    count = math.prod(summed[0].shape[axis] for axis in summed[1])
+    return summed if _close(factor * count, 1, total.dtype) else None
 
 
 def _under_root(divisor: Value, inverted: bool) -> Value | None:

@@ -22,7 +22,7 @@ def _source(x: Value, known: dict[Value, Value]) -> Value:
         keeps_layout = x.op.role is cc.Role.ELEMENTWISE or x.op in (ops.concat, ops.strided_slice)
         if images and keeps_layout:
             path.append(x)
-            x = max(images, key=lambda y: y.size)
+            x = max(images, key=lambda y: cc.bound(y.size))
         else:
             known[x] = x
     known |= dict.fromkeys(path, known[x])
@@ -54,7 +54,8 @@ def _group_means(image: Value, groups: int) -> Value:
     sums = ops.reduce(rows, kind="sum", axes=range(2, image.rank))
     grouped = ops.reshape(sums, shape=(image.shape[0], groups, image.shape[1] // groups))
     totals = ops.reduce(grouped, kind="sum", axes=[2])
-    return totals * (totals.size / image.size)
+    count = math.prod(image.shape[1:]) // groups
+    return totals / count if cc.is_free(count) else totals * (1 / count)
 
 
 def _from_channel_sums(image: Value, groups: int, epsilon: float) -> Value:
@@ -67,8 +68,10 @@ def _from_channel_sums(image: Value, groups: int, epsilon: float) -> Value:
 def _in_place(image: Value, groups: int, epsilon: float) -> Value:
     batch, channels, *pixels = image.shape
     last = ops.transpose(image, axes=(0, *range(2, image.rank), 1))
-    grouped = ops.reshape(last, shape=(batch, math.prod(pixels), groups, channels // groups))
-    result = ops.reshape(ops.normalize(grouped, axes=(1, 3), epsilon=epsilon), shape=last.shape)
+    pixels = pixels if cc.is_free(*pixels) else [math.prod(pixels)]
+    grouped = ops.reshape(last, shape=(batch, *pixels, groups, channels // groups))
+    axes = (*range(1, grouped.rank - 2), grouped.rank - 1)
+    result = ops.reshape(ops.normalize(grouped, axes=axes, epsilon=epsilon), shape=last.shape)
     return ops.transpose(result, axes=_channels_first(image.rank))
 
 

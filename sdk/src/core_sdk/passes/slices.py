@@ -29,7 +29,7 @@ def _taken(value: Value) -> _Span | None:
         return None
     whole = value.inputs[0].shape
     cut = [axis for axis in range(-value.rank, 0) if value.shape[axis] != whole[axis]]
-    if len(cut) != 1 or 2 * value.size > math.prod(whole):
+    if len(cut) != 1 or 2 * cc.bound(value.size) > cc.bound(math.prod(whole)):
         return None
     return _Span(cut[0], value.attrs["starts"][cut[0]], value.shape[cut[0]])
 
@@ -39,7 +39,7 @@ def _needs(value: Value, span: _Span) -> list[_Span | None] | None:
     axis, first = span.axis + value.rank, value.inputs[0]
 
     def if_it_varies(x: Value) -> _Span | None:
-        return span if x.rank >= -span.axis and x.shape[span.axis] > 1 else None
+        return span if x.rank >= -span.axis and x.shape[span.axis] != 1 else None
 
     if value.op.role is cc.Role.ELEMENTWISE or (
         value.op is ops.normalize and axis not in value.attrs["axes"]

@@ -1,8 +1,9 @@
 """The primitive ops. Front ends lower to these, so every target runs every model."""
 
 from ..values import PRIMITIVES
-from .base import broadcast_index
+from .base import broadcast_index, broadcast_shape
 from .contractions import Window, attention, conv, matmul, pool
+from .counting import arange, measure
 from .elementwise import (
     absolute,
     acos,
@@ -68,12 +69,12 @@ from .procedures import argsort, scan, scatter, suppress, too_close
 from .reductions import arg_reduce, normalize, reduce, softmax
 
 __all__ = [
-    "PRIMITIVES", "Window", "absolute", "acos", "acosh", "add", "arg_reduce", "argsort", "asin",
+    "PRIMITIVES", "Window", "absolute", "acos", "acosh", "add", "arange", "arg_reduce", "argsort", "asin",
     "asinh", "atan", "atanh", "attention", "bit_and", "bit_or", "bit_xor", "bitcast", "broadcast",
-    "broadcast_index", "cast", "ceil", "concat", "conv", "copy", "cos", "cosh", "div", "equal",
-    "erf", "exp", "expm1", "floor", "gather", "gather_elements", "gelu", "invert", "less",
-    "less_equal", "log", "log1p", "matmul", "maximum", "minimum", "mod", "mul", "negate",
+    "broadcast_index", "broadcast_shape", "cast", "ceil", "concat", "conv", "copy", "cos", "cosh", "div",
+    "equal", "erf", "exp", "expm1", "floor", "gather", "gather_elements", "gelu", "invert", "less",
+    "less_equal", "log", "log1p", "matmul", "maximum", "measure", "minimum", "mod", "mul", "negate",
     "normalize", "pad", "pool", "position", "power", "reduce", "relu", "rem", "reshape", "rint", "scan",
-    "scatter", "shift_left", "shift_right", "sigmoid", "sin", "sinh", "softmax", "sqrt",
-    "strided_slice", "sub", "suppress", "tan", "tanh", "too_close", "transpose", "where",
+    "scatter", "shift_left", "shift_right", "sigmoid", "sin", "sinh", "softmax", "sqrt", "strided_slice",
+    "sub", "suppress", "tan", "tanh", "too_close", "transpose", "where",
 ]  # fmt: skip

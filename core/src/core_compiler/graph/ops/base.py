@@ -1,13 +1,14 @@
 """What the definitions of the primitive ops share."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
-import numpy as np
-
+from ... import ir
 from ...dtypes import Shape
-from ...errors import ModelError
 from ...ir import Expr, Index, Tensor
-from ..values import PRIMITIVES, Definition, Op, Role
+from ...sizes import bound, bounds, is_free
+from ..compute import Compute
+from ..values import PRIMITIVES, Definition, Op, Role, require as require
 
 
 def primitive(role: Role, forward: Callable[..., Index] | None = None) -> Callable[[Definition], Op]:
@@ -19,21 +20,40 @@ def primitive(role: Role, forward: Callable[..., Index] | None = None) -> Callab
     return register
 
 
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise ModelError(problem)
-
-
 def require_axes(x: Tensor, axes: Sequence[int]) -> None:
     valid = list(axes) == sorted(set(axes)) and all(0 <= axis < x.rank for axis in axes)
     require(valid, f"axes {list(axes)} must ascend, from 0 to {x.rank - 1}")
 
 
+def agreed(*sizes: int, problem: str) -> int:
+    """The one size that all these must be. Of several spellings, that with the least bound."""
+    chosen = sizes[0] if len(set(sizes)) == 1 else min(sizes, key=_plainness)
+    for size in set(sizes) - {chosen}:
+        require(size <= chosen, problem)
+        require(size >= chosen, problem)
+    return chosen
+
+
+def _plainness(size: int) -> tuple[object, ...]:
+    return is_free(size), bound(size), len(repr(size)), repr(size)
+
+
 def broadcast_shape(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ModelError("the shapes do not broadcast together") from None
+    """A free size is taken to equal what it meets, and not to be a 1 that spreads."""
+    axes = zip_longest(*map(reversed, shapes), fillvalue=1)
+    problem = "the shapes do not broadcast together"
+    return tuple(agreed(*([n for n in sizes if n != 1] or [1]), problem=problem) for sizes in axes)[::-1]
+
+
+def moved(x: Tensor, shape: Shape, source: Callable[..., Sequence[Expr | int]], *others: int) -> Compute:
+    """`x` at `source(*index)`. Where an element past a free size might lie outside `x`, it is not read."""
+
+    def inside(index: Index) -> Expr:
+        return ir.inside(ir.as_index(source(*index)), bounds(x.shape))
+
+    if is_free(*shape, *x.shape, *others) and not ir.is_const(inside(ir.counters(shape)), 1):
+        return Compute(shape, lambda *i: ir.guard(inside(i), x[source(*i)]))
+    return Compute(shape, lambda *i: x[source(*i)])
 
 
 def broadcast_index(index: Sequence[Expr | int], shape: Shape) -> tuple[Expr | int, ...]:

@@ -11,9 +11,10 @@ from typing import Literal
 from ... import ir
 from ...dtypes import Shape
 from ...ir import Expr, Tensor
+from ...sizes import bound
 from ..compute import Compute, Reduction
 from ..values import Role
-from .base import broadcast_index, broadcast_shape, primitive, require
+from .base import agreed, broadcast_index, broadcast_shape, primitive, require
 from .reductions import beside, exponentials, widened
 
 
@@ -59,7 +60,9 @@ class Window:
     ) -> Expr:
         """The input under a tap for the output `pixel` (batch, *place), or `fill` in the padding."""
         source = self.source(pixel[1:], tap)
-        return ir.guard(ir.inside(source, x.shape[1:-1]), x[(pixel[0], *source, channel)], fill)
+        # With no padding after it, only an output that is past its own size looks past a free one.
+        ends = [n if after > 0 else bound(n) for n, (_, after) in zip(x.shape[1:-1], self.pads, strict=True)]
+        return ir.guard(ir.inside(source, ends), x[(pixel[0], *source, channel)], fill)
 
 
 def product(a: Expr, b: Expr) -> Expr:
@@ -69,7 +72,8 @@ def product(a: Expr, b: Expr) -> Expr:
 @primitive(Role.ANCHOR)
 def matmul(a: Tensor, b: Tensor) -> Compute:
     """[..., M, K] times [..., K, N]; the leading axes broadcast."""
-    require(min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2], "it takes [..., M, K] and [..., K, N]")
+    require(min(a.rank, b.rank) >= 2, problem := "it takes [..., M, K] and [..., K, N]")
+    depth = agreed(a.shape[-1], b.shape[-2], problem=problem)
 
     def term(*index: Expr) -> Expr:
         *batch, i, j, r = index
@@ -77,7 +81,7 @@ def matmul(a: Tensor, b: Tensor) -> Compute:
         return product(left, b[(*broadcast_index(batch, b.shape[:-2]), r, j)])
 
     shape = (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    return Compute(shape, term, Reduction("sum", (a.shape[-1],)))
+    return Compute(shape, term, Reduction("sum", (depth,)))
 
 
 @primitive(Role.ANCHOR)
@@ -85,12 +89,13 @@ def conv(x: Tensor, weights: Tensor, *, window: Window, groups: int = 1, fill: f
     """Weights are [*window.size, channels / groups, filters]. The padding holds `fill`."""
     require(x.rank == weights.rank and weights.shape[:-2] == window.size, "the weights must fit the window")
     channels, filters = weights.shape[-2:]
-    fits = groups > 0 and channels * groups == x.shape[-1] and filters % groups == 0
-    require(fits, f"the channels and filters do not make {groups} group(s)")
+    problem = f"the channels and filters do not make {groups} group(s)"
+    require(groups > 0 and filters % groups == 0, problem)
+    agreed(channels * groups, x.shape[-1], problem=problem)
 
     def term(*index: Expr) -> Expr:
         (*pixel, f), (*tap, c) = index[: x.rank], index[x.rank :]
-        group = f // max(filters // groups, 1)
+        group = f // max(filters // groups, 1) if groups > 1 else 0
         return product(window.read(x, pixel, tap, group * channels + c, fill), weights[(*tap, c, f)])
 
     shape = (x.shape[0], *window.output(x.shape[1:-1]), filters)
@@ -115,16 +120,18 @@ def pool(x: Tensor, *, window: Window, kind: Literal["max", "sum"]) -> Compute:
 @primitive(Role.ANCHOR)
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *, scale: float) -> Compute:
     """softmax(scale * q @ k.T + bias) @ v, for q [..., S, D], k [..., T, D] and v [..., T, E]."""
-    require(min(q.rank, k.rank, v.rank) >= 2 and k.shape[-2] == v.shape[-2], "each key needs a value")
+    require(min(q.rank, k.rank, v.rank) >= 2, problem := "each key needs a value")
+    agreed(k.shape[-2], v.shape[-2], problem=problem)
     keys = Compute((*k.shape[:-2], k.shape[-1], k.shape[-2]), lambda *i: k[(*i[:-2], i[-1], i[-2])])
     products = matmul.define(q, keys)
     shape = broadcast_shape(products.shape, bias.shape if bias else ())
-    require(shape[-2:] == products.shape[-2:], "the bias must broadcast to the scores")
+    for pair in zip(shape[-2:], products.shape[-2:], strict=True):
+        agreed(*pair, problem="the bias must broadcast to the scores")
     scores = Compute(
         shape, lambda *i: beside(products, i) * scale + (widened(beside(bias, i)) if bias else 0)
     )
     shifted, total = exponentials(scores, len(shape) - 1)
     weights = Compute(shape, lambda *i: ir.unary("exp", shifted[i]) * (1 / beside(total, i)))
-    result = matmul.define(weights.stage, v)
+    result = matmul.define(weights.stage.live, v)
     assert isinstance(result, Compute)
     return result

@@ -1,19 +1,35 @@
 """Ops that move elements without changing them."""
 
 import math
-from itertools import accumulate
+from functools import lru_cache
+from itertools import accumulate, product
 from typing import Literal
 
 from ... import ir
 from ...dtypes import DType, Shape
 from ...ir import Expr, Index, Tensor
+from ...sizes import bound, describe, greatest, is_free, least
 from ..compute import Compute
 from ..values import Role
-from .base import broadcast_index, broadcast_shape, primitive, replaced, require, require_axes
+from .base import agreed, broadcast_index, moved, primitive, replaced, require, require_axes
 
 
 def _reshaped(index: Index, source: Shape, *, shape: Shape) -> Index:
+    if is_free(*source, *shape) and (cut := _cut(source, shape)):
+        i, j = cut
+        return _reshaped(index[:i], source[:i], shape=shape[:j]) + _reshaped(
+            index[i:], source[i:], shape=shape[j:]
+        )
     return ir.unravel(ir.ravel(index, source), shape)
+
+
+@lru_cache(maxsize=1024)
+def _cut(a: Shape, b: Shape) -> tuple[int, int] | None:
+    """Where a reshape falls into two, so that a free size that it leaves alone takes no part."""
+    for i, j in product(range(1, len(a)), range(1, len(b))):
+        if math.prod(a[:i]) == math.prod(b[:j]) or math.prod(a[i:]) == math.prod(b[j:]):
+            return i, j
+    return None
 
 
 def _transposed(index: Index, _source: Shape, *, axes: Shape) -> Index:
@@ -22,8 +38,8 @@ def _transposed(index: Index, _source: Shape, *, axes: Shape) -> Index:
 
 @primitive(Role.VIEW, forward=_reshaped)
 def reshape(x: Tensor, *, shape: Shape) -> Compute:
-    require(math.prod(shape) == x.size, f"{x.size} elements cannot take shape {list(shape)}")
-    return Compute(shape, lambda *i: x[_reshaped(i, shape, shape=x.shape)])
+    agreed(math.prod(shape), x.size, problem=f"{x.size} elements cannot take shape {describe(shape)}")
+    return moved(x, shape, lambda *i: _reshaped(i, shape, shape=x.shape))
 
 
 @primitive(Role.VIEW, forward=_transposed)
@@ -34,8 +50,10 @@ def transpose(x: Tensor, *, axes: Shape) -> Compute:
 
 @primitive(Role.VIEW)
 def broadcast(x: Tensor, *, shape: Shape) -> Compute:
-    require(broadcast_shape(x.shape, shape) == shape, f"it does not broadcast to {list(shape)}")
-    return Compute(shape, lambda *i: x[broadcast_index(i, x.shape)])
+    require(x.rank <= len(shape), problem := f"it does not broadcast to {describe(shape)}")
+    for own, wanted in zip(reversed(x.shape), reversed(shape), strict=False):
+        agreed(wanted if own == 1 else own, wanted, problem=problem)
+    return moved(x, shape, lambda *i: broadcast_index(i, x.shape))
 
 
 @primitive(Role.VIEW)
@@ -43,9 +61,12 @@ def strided_slice(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Co
     """`shape` elements along each axis, from `starts`, `steps` apart."""
     require(len(starts) == len(steps) == len(shape) == x.rank, "each axis needs a start, step and size")
     for start, step, count, extent in zip(starts, steps, shape, x.shape, strict=True):
-        ends = (start, start + (count - 1) * step)
-        require(0 in shape or (min(ends) >= 0 and max(ends) < extent), "the slice leaves the tensor")
-    return Compute(shape, lambda *i: x[[a + n * b for n, a, b in zip(i, starts, steps, strict=True)]])
+        some = 0 if 0 in shape else least(count, 1)
+        first, last = (start, start + (count - 1) * step)[:: 1 if step >= 0 else -1]
+        # An empty slice may start anywhere. Most others are seen to fit without that allowance.
+        for margin in (first, extent - 1 - last):
+            require((margin >= 0) is True or margin * some >= 0, "the slice leaves the tensor")
+    return moved(x, shape, lambda *i: [a + n * b for n, a, b in zip(i, starts, steps, strict=True)], *starts)
 
 
 @primitive(Role.GATHER)
@@ -60,21 +81,28 @@ def pad(
     require(len(pads) == x.rank and fill.size == 1, "it takes a pair for each axis, and one fill value")
     require(mode in ("constant", "edge", "reflect", "wrap"), f"{mode!r} is not a padding mode")
     shape = [n + before + after for n, (before, after) in zip(x.shape, pads, strict=True)]
-    require(mode == "constant" or x.size or 0 in shape, "an empty tensor has no edge to repeat")
+    for n, pair in zip(x.shape, pads, strict=True):
+        if mode != "constant" and 0 not in shape and any(pair):
+            require(n > 0, "an empty tensor has no edge to repeat")
+    ends = [n if after else bound(n) for n, (_, after) in zip(x.shape, pads, strict=True)]
 
-    def fold(i: Expr, n: int) -> Expr:
+    def fold(i: Expr, n: int, pair: tuple[int, int]) -> Expr:
+        if not any(pair):
+            return i
         if mode == "wrap":
-            return i % max(n, 1)
-        if mode == "edge" or n < 2 or (i.lo >= 0 and i.hi < n):
-            return ir.clamp(i, 0, n - 1)
-        phase = i % (2 * n - 2)
-        return ir.minimum(phase, 2 * n - 2 - phase)
+            n = greatest(n, 1)
+            return ir.maximum(i + n * bound(pair[0]), 0) % n if is_free(n) else i % n
+        if mode == "reflect" and bound(n) > 1:
+            period = greatest(2 * n - 2, 1)
+            phase = (ir.maximum(ir.maximum(i, -i), 0) if is_free(n) else i) % period
+            i = ir.minimum(phase, period - phase)
+        return ir.maximum(ir.minimum(i, n - 1), 0)
 
     def element(*index: Expr) -> Expr:
         source = [i - before for i, (before, _) in zip(index, pads, strict=True)]
         if mode == "constant":
-            return ir.guard(ir.inside(source, x.shape), x[source], fill[(0,) * fill.rank])
-        return x[[fold(i, n) for i, n in zip(source, x.shape, strict=True)]]
+            return ir.guard(ir.inside(source, ends), x[source], fill[(0,) * fill.rank])
+        return x[list(map(fold, source, x.shape, pads))]
 
     return Compute(shape, element)
 
@@ -82,8 +110,9 @@ def pad(
 @primitive(Role.GATHER)
 def concat(*parts: Tensor, axis: int) -> Compute:
     require_axes(parts[0], [axis])
-    others = {(x.rank, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}
-    require(len(others) == 1, f"the shapes may differ only along axis {axis}")
+    require(len({x.rank for x in parts}) == 1, problem := f"the shapes may differ only along axis {axis}")
+    axes = enumerate(zip(*(x.shape for x in parts), strict=True))
+    shape = [sum(sizes) if a == axis else agreed(*sizes, problem=problem) for a, sizes in axes]
     starts = [0, *accumulate(x.shape[axis] for x in parts)]
 
     def among(first: int, stop: int, index: Index) -> Expr:
@@ -94,7 +123,6 @@ def concat(*parts: Tensor, axis: int) -> Compute:
         middle = (first + stop) // 2
         return ir.where(i < starts[middle], among(first, middle, index), among(middle, stop, index))
 
-    shape = (*parts[0].shape[:axis], starts[-1], *parts[0].shape[axis + 1 :])
     return Compute(shape, lambda *i: among(0, len(parts), i))
 
 
@@ -102,8 +130,8 @@ def position(index: Expr, extent: int) -> Expr:
     """An integer from data as an index: counted from the end if negative, then kept in bounds."""
     require(index.dtype.is_integer, "indices must be integers")
     wide = index if index.dtype in (DType.INT32, DType.INT64) else index.cast(DType.INT64)
-    wide = wide if extent < 2**31 else wide.cast(DType.INT64)
-    return ir.clamp(ir.where(wide < 0, wide + extent, wide), 0, max(extent - 1, 0)).cast(DType.INDEX)
+    wide = wide if bound(extent) < 2**31 else wide.cast(DType.INT64)
+    return ir.clamp(ir.where(wide < 0, wide + extent, wide), 0, greatest(extent - 1, 0)).cast(DType.INDEX)
 
 
 @primitive(Role.GATHER)
@@ -122,7 +150,8 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Compute:
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Compute:
     """NumPy's `take_along_axis`, with `gather`'s treatment of indices."""
     require_axes(x, [axis])
-    fits = all(a == axis or n <= x.shape[a] for a, n in enumerate(indices.shape[: x.rank]))
-    require(indices.rank == x.rank and fits, "the indices must fit the tensor's other axes")
+    require(indices.rank == x.rank, problem := "the indices must fit the tensor's other axes")
+    for a, n in enumerate(indices.shape):
+        require(a == axis or n <= x.shape[a], problem)
     require(x.shape[axis] or not indices.size, "an empty axis has nothing to take")
-    return Compute(indices.shape, lambda *i: x[replaced(i, [axis], [position(indices[i], x.shape[axis])])])
+    return moved(x, indices.shape, lambda *i: replaced(i, [axis], [position(indices[i], x.shape[axis])]))

@@ -11,7 +11,7 @@ from ...ir import Buffer, Builder, Expr, Tensor
 from ..compute import Procedure, Reduction, ReductionKind
 from ..evaluator import UFUNCS
 from ..values import Role
-from .base import primitive, replaced, require, require_axes
+from .base import agreed, primitive, replaced, require, require_axes
 from .movement import position
 from .reductions import widened
 
@@ -58,8 +58,12 @@ def scatter(
     """
     require(x.rank == indices.rank == updates.rank == 3, "each operand has three axes")
     (batch, extent, channels), count = x.shape, updates.shape[1]
-    fits = updates.shape[::2] == x.shape[::2] and indices.shape[:2] == updates.shape[:2]
-    require(fits and indices.shape[2] in (1, channels), "the operands' shapes do not agree")
+    problem, wide = "the operands' shapes do not agree", indices.shape[2] != 1
+    batch, count = (
+        agreed(batch, *(y.shape[0] for y in (indices, updates)), problem=problem),
+        agreed(count, indices.shape[1], problem=problem),
+    )
+    channels = agreed(channels, updates.shape[2], *indices.shape[2:] * wide, problem=problem)
     require(updates.dtype is x.dtype and indices.dtype.is_integer, "the operands' types do not agree")
     require(extent or not updates.size, "an empty axis has no place for updates")
 
@@ -68,7 +72,7 @@ def scatter(
             k.store(out, index, x[index])
         for b, c in k.parallel(batch, channels):
             for m in k.range(count):
-                place = b, k.let(position(indices[b, m, c % indices.shape[2]], extent)), c
+                place = b, k.let(position(indices[b, m, c if wide else 0], extent)), c
                 new = updates[b, m, c]
                 k.store(out, place, new if kind == "set" else Reduction(kind, ()).combine(out[place], new))
 
@@ -95,7 +99,7 @@ def argsort(x: Tensor, *, count: int, descending: bool = False) -> Procedure:
     is cut to `count`, so that finding a few costs little.
     """
     require(x.rank == 2 and 0 <= count <= x.shape[1] < 2**31, "it takes rows of `count` or more")
-    rows, extent = x.shape
+    rows, extent, count = x.shape[0], int(x.shape[1]), int(count)
 
     def precedes(row: Expr, first: Expr, second: Expr) -> Expr:
         a, b = (widened(x[row, i.cast(DType.INDEX)]) for i in (first, second))
@@ -116,7 +120,7 @@ def argsort(x: Tensor, *, count: int, descending: bool = False) -> Procedure:
                 k.store(source, (row, i // _RUN, rank), i.cast(DType.INT32))
         while width < extent:
             merged = runs(2 * width)
-            _merge(k, source, merged, width, extent, precedes)
+            _merge(k, source, merged, rows, width, extent, precedes)
             width, source = 2 * width, merged
         for row, i in k.parallel(rows, count):
             k.store(out, (row, i), source[row, 0, i].cast(DType.INT64))
@@ -134,12 +138,13 @@ def _merge(
     k: Builder,
     source: Buffer,
     merged: Buffer,
+    rows: int,
     width: int,
     extent: int,
     precedes: Callable[[Expr, Expr, Expr], Expr],
 ) -> None:
     """Merges each pair of runs. A task finds by bisection where in both its piece starts."""
-    rows, pairs, length = merged.shape
+    _, pairs, length = merged.shape
     for row, pair, piece in k.parallel(rows, pairs, ceil_div(length, _RUN)):
         left, right = 2 * pair, 2 * pair + 1
         lefts, rights = (k.let(ir.clamp(extent - run * width, 0, source.shape[2])) for run in (left, right))

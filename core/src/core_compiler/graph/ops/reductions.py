@@ -7,6 +7,7 @@ from typing import Literal
 from ... import ir
 from ...dtypes import DType, Shape
 from ...ir import Expr, Index, Tensor
+from ...sizes import greatest, is_free
 from ..compute import Compute, Reduction, ReductionKind
 from ..values import Role
 from .base import broadcast_index, primitive, replaced, require, require_axes
@@ -43,7 +44,7 @@ def reduce(x: Tensor, *, kind: ReductionKind, axes: Shape) -> Compute:
 def arg_reduce(x: Tensor, *, kind: Literal["max", "min"], axis: int, last: bool = False) -> Compute:
     """The int64 position of the first or `last` extreme. NaN counts as the extreme."""
     require_axes(x, [axis])
-    require(x.shape[axis], "an empty axis has no extreme")
+    require(x.shape[axis] > 0, "an empty axis has no extreme")
     extreme = over(x.shape, (axis,), kind, lambda i: widened(x[i]))
 
     def position(i: Index) -> Expr:
@@ -82,7 +83,8 @@ def normalize(x: Tensor, *, axes: Shape, epsilon: float, center: bool = True) ->
     With a scale and a bias after it, this is layer, instance, group and RMS normalisation.
     """
     require_axes(x, axes)
-    share = 1 / max(math.prod(x.shape[axis] for axis in axes), 1)
+    count = greatest(math.prod(x.shape[axis] for axis in axes), 1)
+    share = 1 / ir.as_expr(count, x.dtype.accumulator) if is_free(count) else 1 / count
     total = over(x.shape, axes, "sum", lambda i: widened(x[i]))
     centred = Compute(x.shape, lambda *i: widened(x[i]) - (beside(total, i) * share if center else 0))
     squares = over(x.shape, axes, "sum", lambda i: centred[i] * centred[i])

@@ -6,14 +6,16 @@ the anchor is evaluated in its loads, and what lies after it in its store.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...ir import Buffer, Tensor
+from ...ir import Buffer
+from ...sizes import Size, bounds
 from .. import ops
-from ..compute import strides_of
+from ..compute import strides_of, viewed
 from ..graph import Graph
 from ..values import INPUT, Role, Value
 from .simplify import scalar
@@ -35,12 +37,15 @@ class Group:
     anchor: Value
     members: list[Value] = field(default_factory=list)
     route: tuple[Value, ...] = ()
+    sizes: dict[Size, tuple[Value, int]] = field(default_factory=dict)
+    """For each free size that it uses, the tensor that holds it, and where."""
 
     @property
     def inputs(self) -> list[Value]:
         """What the group reads from memory."""
         inside = set(self.members)
-        return list(dict.fromkeys(x for member in self.members for x in member.inputs if x not in inside))
+        operands = [x for member in self.members for x in member.inputs if x not in inside]
+        return list(dict.fromkeys([*operands, *(holder for holder, _ in self.sizes.values())]))
 
     @property
     def origin(self) -> list[str]:
@@ -56,7 +61,7 @@ class _Read(NamedTuple):
 
     @property
     def one_to_one(self) -> bool:
-        return not self.repeatedly and all(step.op.forward for step in self.route)
+        return not self.repeatedly and all(map(_moves_one_to_one, self.route))
 
     @property
     def leader(self) -> Role | None:
@@ -87,9 +92,18 @@ def fuse(graph: Graph, most_inputs: int | None = None, stored: Set[Value] = froz
                 group.anchor, group.route = value, route
             onward = route if value.op.role is Role.ELEMENTWISE else (value, *route)
             for x in value.inputs:
-                spread = x.size < value.size or (onward is route and x.rank < value.rank)
+                spread = _is_smaller(x, value) or (onward is route and x.rank < value.rank)
                 reads[x].add(_Read(group, onward, repeatedly or spread))
     return groups[::-1]
+
+
+def _moves_one_to_one(value: Value) -> bool:
+    """Where free sizes decide the move, an element past them would land on one that counts."""
+    return value.op.forward is not None and not value.reads_sizes
+
+
+def _is_smaller(x: Value, value: Value) -> bool:
+    return math.prod(bounds(x.shape)) < math.prod(bounds(value.shape)) and x.size != value.size
 
 
 def _joins(value: Value, reads: set[_Read], rides: bool) -> bool:
@@ -128,14 +142,14 @@ def _riders(computed: list[Value], graph: Graph) -> set[Value]:
             readers[x].append(value)
 
     def follows(value: Value) -> bool:
-        return value.op.role is Role.ELEMENTWISE or value.op.forward is not None
+        return value.op.role is Role.ELEMENTWISE or _moves_one_to_one(value)
 
     results = set(graph.results)
     riders: set[Value] = set()
     carriers: set[Value] = set()
     for value in computed:
         # What widens a stored type is left to the reader, so that memory holds the narrow one.
-        widens = value.op is ops.cast and value.nbytes > value.inputs[0].nbytes
+        widens = value.op is ops.cast and value.dtype.size > value.inputs[0].dtype.size
         carried = any(x in carriers and x.size == value.size for x in value.inputs)
         if follows(value) and carried and not widens:
             riders.add(value)
@@ -150,7 +164,7 @@ def _is_strided(view: Value) -> bool:
     chain = [view]
     while (x := chain[-1].inputs[0]).op.role is Role.VIEW and not x.is_constant and len(chain) < _MAX_OPS:
         chain.append(x)
-    tensor: Tensor = Buffer("x", x.shape, x.dtype, "input")
+    tensor = viewed(Buffer("x", x.shape, x.dtype, "input"), x.shape)
     for step in reversed(chain):
         tensor = step.define([tensor])
     return strides_of(tensor) is not None

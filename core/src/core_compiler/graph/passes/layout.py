@@ -87,7 +87,7 @@ def _sink_past_reshape(value: Value, _: Mapping[Value, int]) -> Value | None:
     covered = 1
     for number, extent in enumerate(value.shape):
         covered *= extent
-        while (size := math.prod(source.shape[real[axis]] for axis in run)) % covered:
+        while (size := math.prod(source.shape[real[axis]] for axis in run)) % covered != 0:
             if not pending or (run and pending[0] != run[-1] + 1):
                 return None
             run.append(pending.pop(0))

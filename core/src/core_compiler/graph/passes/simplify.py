@@ -2,9 +2,11 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
+from ...sizes import is_free
 from .. import ops
 from ..graph import Graph, Rule
 from ..values import Role, Value, constant, topological
@@ -14,7 +16,14 @@ Readers = Mapping[Value, int]
 
 def simplify(graph: Graph) -> Graph:
     return graph.rewrite(
-        drop_identity, merge_views, drop_broadcast, cheapen, pad_in_window, fold_scale, share_repeats()
+        drop_identity,
+        merge_views,
+        keep_rows_apart,
+        drop_broadcast,
+        cheapen,
+        pad_in_window,
+        fold_scale,
+        share_repeats(),
     )
 
 
@@ -25,7 +34,7 @@ def scalar(value: Value) -> float | None:
 
 def drop_identity(value: Value, _: Readers) -> Value | None:
     if not value.size:
-        return constant(np.empty(value.shape, value.dtype.numpy))
+        return None if is_free(*value.shape) else constant(np.empty(value.shape, value.dtype.numpy))
     x, attrs = value.inputs[0], value.attrs
     if value.op is ops.concat and not all(part.size for part in value.inputs):
         return value.with_inputs(*(part for part in value.inputs if part.size))
@@ -56,6 +65,24 @@ def merge_views(value: Value, _: Readers) -> Value | None:
     return None
 
 
+def keep_rows_apart(value: Value, readers: Readers) -> Value | None:
+    """Joining two free axes moves elements. Work on the joined rows goes first, in hope of the inverse."""
+    x = value.inputs[0]
+    if x.op is not ops.reshape or x.is_constant or not x.reads_sizes or x.rank != 2 or value.rank != 2:
+        return None
+    (source,), others = x.inputs, value.inputs[1:]
+    by_row = value.op is ops.matmul or value.op.role is Role.ELEMENTWISE
+    if not by_row or source.shape[-1] != x.shape[-1] or value.shape[0] != x.shape[0]:
+        return None
+    if value.op is not ops.matmul:
+        rows = source.shape[:-1]
+        others = tuple(
+            ops.reshape(y, shape=(*rows, y.shape[1])) if y.shape[:-1] == x.shape[:1] else y for y in others
+        )
+        others = tuple(merge_views(y, readers) or y if y.inputs else y for y in others)
+    return ops.reshape(value.with_inputs(source, *others), shape=value.shape)
+
+
 def drop_broadcast(value: Value, _: Readers) -> Value | None:
     """Elementwise ops broadcast by themselves, so they can work on the small tensor."""
     if value.op.role is Role.ELEMENTWISE and any(x.op is ops.broadcast for x in value.inputs):
@@ -83,7 +110,7 @@ def pad_in_window(value: Value, _: Readers) -> Value | None:
     window = value.attrs["window"]
     if any(batch + channel) or scalar(padded.inputs[1]) != value.attrs["fill"]:
         return None
-    if min(min(pair) for pair in (*spatial, *window.pads, (0, 0))) < 0:
+    if is_free(*chain(*spatial)) or min(min(pair) for pair in (*spatial, *window.pads, (0, 0))) < 0:
         return None
     pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(spatial, window.pads, strict=True))
     return value.with_inputs(padded.inputs[0], value.inputs[1], window=replace(window, pads=pads))

@@ -13,7 +13,6 @@ from .. import tensors as t
 from ..protos import Body, Port, dtype_of
 from ..scope import Call, values_in
 from ..table import operator
-from .ragged import ragged
 
 _UNROLLED = 128
 """The most iterations of a Loop that are unrolled, unless it works on sequences."""
@@ -80,7 +79,10 @@ def loop(n: Call, count: Value | None = None, go: Value | None = None, *given: A
         state = [[next(values) for _ in x] if isinstance(x, list) else x and next(values) for x in state]
         outputs = list(values)
         if not answer:
-            return *state, *([ragged(x, 0, counter) for x in outputs] or _stacked([], ports))
+            n.held = [carried]
+            return *state, *(
+                [t.narrow(x, 0, 0, n.count(counter, x.shape[0])) for x in outputs] or _stacked([], ports)
+            )
         n.held = [carried]
         row = iterate()
         n.held += [go, state, row]

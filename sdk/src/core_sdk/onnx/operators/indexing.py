@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 import core_compiler as cc
 from core_compiler import DType, Value, ops
 
@@ -26,12 +24,14 @@ def gather(n: Call, x: Value, indices: Value, *, axis: int) -> Value:
     return ops.gather(x, checked, axis=axis)
 
 
-def _run(indices: Value, extent: int) -> range | None:
-    """Constant indices as a range, if they are evenly spaced."""
-    places = indices.array().ravel().astype("int64") % extent
+def _run(indices: Value, extent: int) -> t.Span | None:
+    """Constant indices as a span, if they are evenly spaced."""
+    places = indices.array().ravel().astype("int64")
+    if not cc.is_free(extent):
+        places = places % extent
     first, step = int(places[0]), int(places[1] - places[0]) if places.size > 1 else 1
-    even = step and (places[1:] - places[:-1] == step).all()
-    return range(first, first + step * places.size, step) if even else None
+    even = step and (places[1:] - places[:-1] == step).all() and (first < 0) == (places[-1] < 0)
+    return t.Span(first + extent * (first < 0), places.size, step) if even else None
 
 
 @operator("GatherElements")
@@ -55,8 +55,8 @@ def gather_nd(n: Call, x: Value, indices: Value, *, batch_dims: int = 0) -> Valu
     t.expect(stop <= x.rank, "the indices have more parts than the tensor has axes")
     places = _flat_places(n, indices, x.shape[batch_dims:stop])
     if batch_dims:
-        batches = np.arange(math.prod(x.shape[:batch_dims])).reshape(x.shape[:batch_dims])
-        starts = cc.constant(batches * math.prod(x.shape[batch_dims:stop]))
+        batches = t.reshape(t.iota([math.prod(x.shape[:batch_dims])], 0), x.shape[:batch_dims])
+        starts = batches * math.prod(x.shape[batch_dims:stop])
         places += t.unsqueeze(starts, *range(batch_dims, places.rank))
     return ops.gather(t.merge(x, 0, stop), places, axis=0)
 
@@ -84,7 +84,10 @@ def _scattered(put: Callable[[Value, Value, str], Value], x: Value, updates: Val
 @operator("ScatterND")
 def scatter_nd(n: Call, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     stop = indices.shape[-1]
-    t.expect(updates.shape == indices.shape[:-1] + x.shape[stop:], "each index needs one update")
+    wanted, problem = indices.shape[:-1] + x.shape[stop:], "each index needs one update"
+    t.expect(updates.rank == len(wanted), problem)
+    for pair in zip(updates.shape, wanted, strict=True):
+        n.agree(*pair, problem)
     places = _flat_places(n, indices, x.shape[:stop])
 
     def put(data: Value, news: Value, kind: str) -> Value:
@@ -99,7 +102,9 @@ def scatter_elements(
 ) -> Value:
     axis = t.axis_of(axis, x.rank)
     spare = [x.shape[a] - indices.shape[a] for a in range(x.rank) if a != axis]
-    t.expect(indices.shape == updates.shape and min(spare, default=0) >= 0, "the shapes do not agree")
+    t.expect(indices.shape == updates.shape, problem := "the shapes do not agree")
+    for size in spare:
+        n.assume(size >= 0, problem)
     places = n.positions(indices, x.shape[axis])
 
     def lines(y: Value) -> Value:
@@ -138,7 +143,7 @@ def tensor_scatter(
 def max_unpool(n: Call, x: Value, indices: Value, shape: Value | None = None, **attrs: Any) -> Value:
     window = window_of(x.shape[2:], **attrs)
     axes = zip(x.shape[2:], window.strides, window.size, window.pads, strict=True)
-    sizes = n.numbers(shape) if shape else [*x.shape[:2], *((m - 1) * s + k - sum(p) for m, s, k, p in axes)]
+    sizes = n.sizes(shape) if shape else [*x.shape[:2], *((m - 1) * s + k - sum(p) for m, s, k, p in axes)]
     total = math.prod(sizes)
     n.require(t.between(indices, 0, total - 1), "an index is out of range")
     return t.reshape(t.put(t.full([total], 0, x.dtype), indices, x), sizes)
@@ -146,10 +151,10 @@ def max_unpool(n: Call, x: Value, indices: Value, shape: Value | None = None, **
 
 @operator("OneHot")
 def one_hot(n: Call, indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
-    count, hot = int(n.number(depth)), t.unsqueeze(t.cast(indices, DType.INT64), axis)
+    count, hot = n.sizes(t.cast(depth, DType.INT64))[0], t.unsqueeze(t.cast(indices, DType.INT64), axis)
     if n.opset >= 11:
         hot = ops.where(ops.less(hot, 0), hot + count, hot)
-    chosen = ops.equal(hot, t.along(np.arange(count), axis, hot.rank))
+    chosen = ops.equal(hot, t.iota([count] * hot.rank, axis))
     return ops.where(chosen, t.at(values, 0, 1), t.at(values, 0, 0))
 
 
@@ -166,8 +171,10 @@ def reverse_sequence(n: Call, x: Value, lengths: Value, *, batch_axis: int, time
 def top_k(
     n: Call, x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    axis, count = t.axis_of(axis, x.rank), n.number(k)
-    t.expect(0 <= count <= x.shape[axis], f"it cannot take {count} of {x.shape[axis]} elements")
+    axis, count = t.axis_of(axis, x.rank), n.sizes(k)[0]
+    for condition in (count >= 0, count <= x.shape[axis]):
+        n.assume(condition, f"it cannot take {count} of {x.shape[axis]} elements")
+    count = cc.least(count, x.shape[axis]) if cc.is_free(count) else count
     order = t.argsort(x, axis, count, descending=bool(largest))
     return ops.gather_elements(x, order, axis=axis), order
 

@@ -120,6 +120,15 @@ class _Method:
         return y
 
 
+def _ratio(size: int, extent: int) -> Value:
+    return _real(1) if size == extent else _real(size) / _real(cc.greatest(extent, 1))
+
+
+def _scaled(n: Call, extent: int, factor: float) -> int:
+    size = t.cast(_real(extent) * factor, DType.INT64)
+    return n.count(size, int(np.float32(factor) * np.float32(cc.bound(extent))))
+
+
 @operator("Resize")
 def resize(
     n: Call,
@@ -137,24 +146,27 @@ def resize(
     method, chosen = _Method(**attrs), t.axes_of(axes or range(x.rank), x.rank)
     extents = [x.shape[axis] for axis in chosen]
     if sizes and sizes.size:
-        wanted = n.numbers(sizes)
-        factors = [np.float32(size) / np.float32(m or 1) for size, m in zip(wanted, extents, strict=True)]
+        wanted = n.sizes(sizes)
+        factors = list(map(_ratio, wanted, extents))
         if keep_aspect_ratio_policy != "stretch":
-            common = {"not_larger": min, "not_smaller": max}[keep_aspect_ratio_policy](factors)
-            factors = [common] * len(chosen)
+            ratios = [np.float32(size) / np.float32(m or 1) for size, m in zip(wanted, extents, strict=True)]
+            common = {"not_larger": min, "not_smaller": max}[keep_aspect_ratio_policy](ratios)
+            factors = [_real(float(common))] * len(chosen)
             wanted = [int(float(common * np.float32(m)) + 0.5) for m in extents]
     else:
-        factors = list(map(np.float32, n.numbers(scales)))
-        wanted = [int(f * np.float32(m)) for f, m in zip(factors, extents, strict=True)]
+        given = n.numbers(scales)
+        factors, wanted = list(map(_real, given)), [_scaled(n, *x) for x in zip(extents, given, strict=True)]
+        if cc.is_free(*extents) and 1 == min(given) < max(given) < 2:
+            n.assume(sum(wanted) > sum(extents), "an image that keeps its size is left as it is")
     cropping = method.coordinate_transformation_mode == "tf_crop_and_resize"
     bounds = n.numbers(roi) if cropping else [0.0] * len(chosen) + [1.0] * len(chosen)
     if wanted == extents and not cropping:  # whatever the scales, as in ONNX Runtime and PyTorch
         return x
     y = x if method.mode == "nearest" else as_real(x)
-    for i in sorted(range(len(chosen)), key=lambda i: (factors[i], -i)):
-        factor, region = float(factors[i]), bounds[i :: len(chosen)]
-        if (wanted[i], factor, region) != (extents[i], 1, [0, 1]):
-            y = method.apply(y, chosen[i], wanted[i], _real(factor), region)
+    for i in sorted(range(len(chosen)), key=lambda i: (cc.scalar(factors[i]) or 1, -i)):
+        region = bounds[i :: len(chosen)]
+        if (wanted[i], cc.scalar(factors[i]), region) != (extents[i], 1, [0, 1]):
+            y = method.apply(y, chosen[i], wanted[i], factors[i], region)
     return saturated(ops.rint(y) if y.dtype.is_float and x.dtype.is_integer else y, x.dtype)
 
 

@@ -59,7 +59,7 @@ def split_to_sequence(
     n: Call, x: Value, split: Value | None = None, *, axis: int, keepdims: int
 ) -> list[Value]:
     if split and split.rank:
-        return pieces(x, axis, n.numbers(split))
+        return pieces(n, x, axis, n.numbers(split))
     size, extent = n.number(split or 1), x.shape[axis]
-    parts = pieces(x, axis, [min(size, extent - start) for start in range(0, extent, size)])
+    parts = pieces(n, x, axis, [min(size, extent - start) for start in range(0, extent, size)])
     return parts if split or keepdims else [t.squeeze(part, axis) for part in parts]

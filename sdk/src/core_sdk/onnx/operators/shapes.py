@@ -26,18 +26,27 @@ def constant(n: Call, **attrs: Any) -> Value:
 
 @operator("ConstantOfShape")
 def constant_of_shape(n: Call, shape: Value, *, value: Value | None = None) -> Value:
-    return t.broadcast(t.reshape(value or cc.constant(0.0), ()), n.numbers(shape))
+    return t.broadcast(t.reshape(value or cc.constant(0.0), ()), n.sizes(shape))
 
 
 @operator("Range")
 def arange(n: Call, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    first, stop, step = map(n.number, (start, limit, delta))
+    step: int = n.number(delta)
     t.expect(step, "its step is zero")
     if start.dtype.is_integer:
-        return cc.constant(np.arange(first, stop, step), start.dtype)
-    wide = t.widen(start).dtype
-    count = max(math.ceil((stop - first) / step), 0)
-    return t.cast(t.iota([count], 0, wide) * step + first, start.dtype)
+        (first,), (stop,) = n.sizes(start), n.sizes(limit)
+        count = ceil_div(stop - first, step) if step > 0 else ceil_div(first - stop, -step)
+        if not cc.is_free(first, stop):
+            return cc.constant(np.arange(first, stop, step), start.dtype)
+        return t.iota([cc.greatest(count, 0)], 0, start.dtype) * step + first
+    if start.is_constant and limit.is_constant:
+        count = max(math.ceil((n.number(limit) - n.number(start)) / step), 0)
+    else:  # Exporters cast a size to a float to get here, which `sizes` sees through.
+        length = t.cast(limit, DType.FLOAT64) - t.cast(start, DType.FLOAT64)
+        steps = t.cast(ops.ceil(length / step if step != 1 else length), DType.INT64)
+        (count,) = n.sizes(ops.maximum(steps, 0))
+    origin = t.reshape(t.widen(start), ())
+    return t.cast(t.iota([count], 0, origin.dtype) * step + origin, start.dtype)
 
 
 @operator("EyeLike")
@@ -56,18 +65,21 @@ def trilu(n: Call, x: Value, k: Value | None = None, *, upper: int) -> Value:
 
 @operator("Shape")
 def shape_of(n: Call, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return cc.constant(x.shape[start:end], DType.INT64)
+    return t.numbers(sizes := x.shape[start:end], (len(sizes),))
 
 
 @operator("Size")
 def size_of(n: Call, x: Value) -> Value:
-    return cc.constant(x.size, DType.INT64)
+    return t.numbers([x.size], ())
 
 
 @operator("Reshape")
 def reshape(n: Call, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    sizes = enumerate(n.numbers(shape))
-    return t.reshape(x, [size if size or allowzero else x.shape[axis] for axis, size in sizes])
+    sizes = n.sizes(shape)
+    for size, own in zip(sizes, x.shape, strict=False):
+        if cc.is_free(size) and size != own and not allowzero:
+            n.assume(size * cc.bound(own) >= own, "a size of 0 stands for the input's")
+    return t.reshape(x, [size if size or allowzero else x.shape[axis] for axis, size in enumerate(sizes)])
 
 
 @operator("Flatten")
@@ -79,6 +91,8 @@ def flatten(n: Call, x: Value, *, axis: int) -> Value:
 @operator("Squeeze")
 def squeeze(n: Call, x: Value, axes: Value | None = None) -> Value:
     if axes is None:
+        for size in filter(cc.is_free, x.shape):
+            n.assume(size > 1, "an axis of size 1 is removed")
         return t.reshape(x, [size for size in x.shape if size != 1])
     return t.squeeze(x, *n.numbers(axes))
 
@@ -95,12 +109,15 @@ def transpose(n: Call, x: Value, *, perm: list[int] | None = None) -> Value:
 
 @operator("Expand")
 def expand(n: Call, x: Value, shape: Value) -> Value:
-    return t.broadcast(x, np.broadcast_shapes(x.shape, tuple(n.numbers(shape))))
+    result = ops.broadcast_shape(x.shape, wanted := tuple(n.sizes(shape)))
+    for size, chosen in zip(wanted[::-1], result[::-1], strict=False):
+        n.agree(chosen if size == 1 else size, chosen, "the shapes do not broadcast together")
+    return t.broadcast(x, result)
 
 
 @operator("Tile")
 def tile(n: Call, x: Value, repeats: Value) -> Value:
-    pairs = list(zip(n.numbers(repeats), x.shape, strict=True))
+    pairs = list(zip(n.sizes(repeats), x.shape, strict=True))
     spread = t.unsqueeze(x, *range(0, 2 * x.rank, 2))
     tiled = t.broadcast(spread, [size for pair in pairs for size in pair])
     return t.reshape(tiled, map(math.prod, pairs))
@@ -111,9 +128,14 @@ def concat(n: Call, *parts: Value, axis: int) -> Value:
     return t.concat([part for part in parts if part.shape != (0,)] or parts, axis)
 
 
-def pieces(x: Value, axis: int, sizes: list[int]) -> list[Value]:
-    valid = sum(sizes) == x.shape[axis] and min(sizes, default=0) >= 0
-    t.expect(valid, f"parts of {sizes} do not make {x.shape[axis]}")
+def pieces(n: Call, x: Value, axis: int, sizes: list[int]) -> list[Value]:
+    n.agree(
+        sum(sizes),
+        x.shape[axis],
+        problem := f"parts of {cc.sizes.describe(sizes)} do not make {x.shape[axis]}",
+    )
+    for size in sizes:
+        n.assume(size >= 0, problem)
     return [t.narrow(x, axis, *span) for span in pairwise([0, *accumulate(sizes)])]
 
 
@@ -122,30 +144,39 @@ def split(
     n: Call, x: Value, split: Value | None = None, *, axis: int, num_outputs: int = 0
 ) -> tuple[Value, ...]:
     if split is not None:
-        return tuple(pieces(x, axis, n.numbers(split)))
+        return tuple(pieces(n, x, axis, n.sizes(split)))
     count, extent = num_outputs or n.outputs, x.shape[axis]
     size = ceil_div(extent, count)
-    return tuple(pieces(x, axis, [min(size, max(extent - i * size, 0)) for i in range(count)]))
+    return tuple(
+        pieces(n, x, axis, [cc.least(size, cc.greatest(extent - i * size, 0)) for i in range(count)])
+    )
 
 
-def _span(extent: int, start: int, end: int, step: int) -> range:
+def _span(n: Call, extent: int, start: int, end: int, step: int) -> t.Span:
     """The positions that Slice takes from an axis."""
+
+    def position(i: int, least: int, most: int) -> int:
+        from_end = sum(cc.sizes.span(i)) < 0
+        n.assume(i < 0 if from_end else i >= 0, "a position has changed its sign")
+        return cc.least(cc.greatest(i + extent * from_end, least), most)
+
     t.expect(step, "a step is zero")
-    start, end = (i + extent if i < 0 else i for i in (start, end))
     if step > 0:
-        return range(min(max(start, 0), extent), min(max(end, 0), extent), step)
-    return range(min(max(start, 0), extent - 1), min(max(end, -1), extent - 1), step)
+        first, stop = position(start, 0, extent), position(end, 0, extent)
+        return t.Span(first, cc.greatest(ceil_div(stop - first, step), 0), step)
+    first, stop = position(start, 0, extent - 1), position(end, -1, extent - 1)
+    return t.Span(first, cc.greatest(ceil_div(first - stop, -step), 0), step)
 
 
 @operator("Slice")
 def slice_(
     n: Call, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
-    firsts = n.numbers(starts)
+    firsts = n.sizes(starts)
     chosen = range(len(firsts)) if axes is None else n.numbers(axes)
     strides = n.numbers(steps) if steps else [1] * len(firsts)
-    spans = zip(chosen, firsts, n.numbers(ends), strides, strict=True)
-    return t.select(x, {axis: _span(x.shape[axis], *span) for axis, *span in spans})
+    spans = zip(chosen, firsts, n.sizes(ends), strides, strict=True)
+    return t.select(x, {axis: _span(n, x.shape[axis], *span) for axis, *span in spans})
 
 
 @operator("Pad")
@@ -159,12 +190,13 @@ def pad(
     mode: str,
 ) -> Value:
     chosen = t.axes_of(n.numbers(axes), x.rank) if axes else range(x.rank)
-    counts = n.numbers(pads)
+    counts = n.sizes(pads)
     given = dict(zip(chosen, zip(counts, counts[len(chosen) :], strict=False), strict=True))
     pairs = [given.get(axis, (0, 0)) for axis in range(x.rank)]
-    kept = {a: range(max(-b, 0), x.shape[a] - max(-e, 0)) for a, (b, e) in given.items()}
     if mode != "constant":
-        x, pairs = t.select(x, kept), [(max(b, 0), max(e, 0)) for b, e in pairs]
+        for axis, (before, after) in given.items():
+            x = t.narrow(x, axis, cc.greatest(-before, 0), x.shape[axis] - cc.greatest(-after, 0))
+        pairs = [(cc.greatest(before, 0), cc.greatest(after, 0)) for before, after in pairs]
     if not isinstance(value, Value) or not value.size:
         value = t.full((), value if isinstance(value, float) else 0, x.dtype)
     return ops.pad(x, value, pads=pairs, mode=mode)
@@ -185,5 +217,8 @@ def space_to_depth(n: Call, x: Value, *, blocksize: int, mode: str = "DCR") -> V
     batch, channels, height, width = x.shape
     b = blocksize
     order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode]
+    for axis in (2, 3):
+        n.assume(x.shape[axis] % b <= 0, f"the image is not made of blocks of {b}")
+        x = t.narrow(x, axis, 0, x.shape[axis] // b * b)
     blocks = t.transpose(t.reshape(x, (batch, channels, height // b, b, width // b, b)), order)
     return t.reshape(blocks, (batch, channels * b * b, height // b, width // b))

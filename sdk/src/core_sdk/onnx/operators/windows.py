@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 import core_compiler as cc
-from core_compiler import Value, ceil_div, ops
+from core_compiler import DType, Value, ceil_div, ops
 
 from .. import tensors as t
 from ..scope import Call
@@ -43,17 +44,26 @@ def window_of(
     window = ops.Window(tuple(kernel_shape), tuple(strides) or ones, unpadded, tuple(dilations) or ones)
     if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
         axes = zip(spatial, window.strides, window.spans, strict=True)
-        pairs = tuple(_halves(max((ceil_div(n, s) - 1) * s + k - n, 0), auto_pad) for n, s, k in axes)
+        pairs = tuple(_halves(cc.greatest((ceil_div(n, s) - 1) * s + k - n, 0), auto_pad) for n, s, k in axes)
     else:
         t.expect(auto_pad in ("NOTSET", "VALID", ""), f"there is no auto_pad {auto_pad!r}")
     return replace(window, pads=pairs) if pairs and auto_pad != "VALID" else window
+
+
+def _padded(x: Value, window: ops.Window, fill: Any) -> tuple[Value, ops.Window]:
+    """`x` channels-last, and a window whose padding is fixed. Any that follows a free size is written out."""
+    if not cc.is_free(*chain(*window.pads)):
+        return channels_last(x), window
+    padded = t.pad(channels_last(x), dict(enumerate(window.pads, 1)), fill)
+    return padded, replace(window, pads=((0, 0),) * len(window.pads))
 
 
 def convolve(x: Value, weights: Value, fill: int = 0, *, group: int, **attrs: Any) -> Value:
     """A convolution in ONNX's layout, in the operands' accumulator type."""
     window = window_of(x.shape[2:], **{"kernel_shape": weights.shape[2:], **attrs})
     filters_last = t.transpose(weights, (*range(2, weights.rank), 1, 0))
-    return channels_first(ops.conv(channels_last(x), filters_last, window=window, groups=group, fill=fill))
+    x, window = _padded(x, window, fill)
+    return channels_first(ops.conv(x, filters_last, window=window, groups=group, fill=fill))
 
 
 @operator("Conv")
@@ -98,7 +108,7 @@ def conv_transpose(
         skipped = min(before // stride, reach)
         pads.append((reach - skipped, max((before + size - 1) // stride - extent + 1, 0)))
         dilations.append(dilation)
-        crop[axis + 1] = range(before - skipped * stride, before - skipped * stride + size)
+        crop[axis + 1] = t.Span(before - skipped * stride, size)
 
     pairs = [size for pair in zip(taps, strides, strict=True) for size in pair]
     tap_axes = range(3, 3 + 2 * rank, 2)
@@ -125,13 +135,14 @@ def _ceiled(window: ops.Window, spatial: cc.Shape, ceil_mode: int) -> ops.Window
     axes = zip(spatial, window.pads, window.spans, window.strides, strict=True)
     for n, (before, after), span, stride in axes:
         last = ceil_div(n + before + after - span, stride)
-        last -= last * stride >= n + before
-        pads.append((before, max(last * stride + span - n - before, 0)))
+        last = cc.greatest(cc.least(last, (n + before - 1) // stride), last - 1)
+        pads.append((before, cc.greatest(last * stride + span - n - before, 0)))
     return replace(window, pads=tuple(pads))
 
 
 def _pool(x: Value, window: ops.Window, kind: str) -> Value:
-    return channels_first(ops.pool(channels_last(x), window=window, kind=kind))
+    x, window = _padded(x, window, x.dtype.limits[0] if kind == "max" else 0)
+    return channels_first(ops.pool(x, window=window, kind=kind))
 
 
 def _taps(window: ops.Window, spatial: cc.Shape) -> list[cc.Array]:
@@ -199,13 +210,18 @@ def average_pool(n: Call, x: Value, *, ceil_mode: int = 0, count_include_pad: in
             "ONNX does not say what divides a dilated window that overhangs the padding, and its "
             "runtimes disagree; clear ceil_mode or count_include_pad",
         )
-    counts = np.ones(())
-    for taps, size, pads in zip(_taps(window, spatial), spatial, stated.pads, strict=True):
-        before, after = pads if count_include_pad else (0, 0)
-        counts = np.multiply.outer(counts, ((taps >= -before) & (taps < size + after)).sum(1))
-    shares = 1 / np.maximum(counts, 1)
-    uniform = shares.size and (shares == shares.flat[0]).all()
-    return _pool(x, window, "sum") * cc.constant(shares.flat[0] if uniform else shares, x.dtype)
+    y, counts = _pool(x, window, "sum"), cc.constant(1, DType.INT32)
+    for axis, extent in enumerate(spatial):
+        (before, after), size, stride = window.pads[axis], window.size[axis], window.strides[axis]
+        spare = stated.pads[axis] if count_include_pad else (0, 0)
+        if (before, after) == spare:
+            counts *= size
+            continue
+        places = t.iota((y.shape[axis + 2], 1), 0, DType.INT32) * stride - before
+        taps = places + t.iota([size], 0, DType.INT32) * window.dilations[axis]
+        inside = t.cast(t.between(taps, -spare[0], extent + spare[1] - 1), DType.INT32)
+        counts *= t.per_channel(t.reduce(inside, "sum", 1), len(spatial), axis)
+    return y * (1 / t.cast(ops.maximum(counts, 1), x.dtype))
 
 
 @operator("LpPool", wide=True)

@@ -1,0 +1,1 @@
+"""A front end for MXNet's checkpoints, and the worked example of the `frontends` hook."""

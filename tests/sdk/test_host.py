@@ -1,6 +1,7 @@
 """What a new target gets: C, run on the same pool of threads as llvm's code."""
 
 import os
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -75,3 +76,18 @@ def test_a_forked_child_gets_a_pool_of_its_own(program):
 def test_a_module_of_version_1_runs():
     module = cc.load(Path(__file__).parents[1] / "core/stored/module-1-host.ccm", registry=REGISTRY)
     assert is_right(module.executable)
+
+
+@pytest.mark.parametrize("target", ["toy", "llvm"])
+def test_a_run_of_free_sizes_allocates_only_what_is_live(target):
+    graph = cc.Graph()
+    graph.output("y", cc.ops.relu(graph.input("x", (cc.Size.free("n", 1 << 20), 8)) @ WEIGHTS))
+    module = cc.compile(graph, target, registry=REGISTRY)
+    module.run({"x": np.ones((1, 8), "f")})
+    tracemalloc.start()
+    for rows in (1, 7, 300):
+        x = np.arange(rows * 8, dtype="f").reshape(rows, 8)
+        np.testing.assert_array_equal(module.run({"x": x})[0], np.maximum(x @ WEIGHTS, 0))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20

@@ -81,6 +81,14 @@ class HostExecutable(NativeExecutable):
         with self._lock:
             return super().run(inputs)
 
+    def run_live(
+        self, plan: cc.Plan, inputs: Sequence[cc.Array], shapes: Sequence[cc.Shape]
+    ) -> list[cc.Array]:
+        if type(self).run is not HostExecutable.run:  # A subclass's own `run` must see every run.
+            return cc.Executable.run_live(self, plan, inputs, shapes)
+        with self._lock:
+            return super().run_live(plan, inputs, shapes)
+
 
 @cache
 def _runtime() -> Runtime:

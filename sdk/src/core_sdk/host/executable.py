@@ -6,6 +6,7 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,6 +24,8 @@ define void @core_clock(ptr %ticks, i64 %n) nounwind {{
 """
 
 _BRIEF_SECONDS = 1
+
+_Outputs: TypeAlias = "Sequence[tuple[cc.Shape, np.dtype[Any]]]"
 
 
 class Runtime:
@@ -89,7 +92,8 @@ class NativeExecutable(cc.Executable):
         self._outputs = [(spec.shape, spec.dtype.numpy) for spec in program.plan.outputs]
         self._table = np.array(steps, np.uintp)
         self._frames: list[_Frame] = []
-        self._brief: bool = program.artifact.info.get("brief", False)
+        self._input_bytes = sum(spec.nbytes for spec in program.plan.inputs) or 1
+        self._brief_load = 1.0 if program.artifact.info.get("brief") else -1.0
 
     def _new_frame(self) -> _Frame:
         program = self.program
@@ -99,17 +103,29 @@ class NativeExecutable(cc.Executable):
             raise _no_room(program.plan) from None
 
     def run(self, inputs: Sequence[cc.Array]) -> list[cc.Array]:
+        return self._run_on_a_frame(inputs, self._outputs, 1)
+
+    def run_live(
+        self, plan: cc.Plan, inputs: Sequence[cc.Array], shapes: Sequence[cc.Shape]
+    ) -> list[cc.Array]:
+        outputs = [(shape, dtype) for shape, (_, dtype) in zip(shapes, self._outputs, strict=True)]
+        return self._run_on_a_frame(inputs, outputs, sum(x.nbytes for x in inputs) / self._input_bytes)
+
+    def _run_on_a_frame(self, inputs: Sequence[cc.Array], wanted: _Outputs, load: float) -> list[cc.Array]:
         try:
             frame = self._frames.pop()
         except IndexError:
             frame = self._new_frame()
-        outputs = self._run(frame, inputs)
+        outputs = self._run(frame, inputs, wanted, load)
         self._frames.append(frame)
         return outputs
 
-    def _run(self, frame: _Frame, inputs: Sequence[cc.Array]) -> list[cc.Array]:
+    def _run(
+        self, frame: _Frame, inputs: Sequence[cc.Array], wanted: _Outputs, load: float
+    ) -> list[cc.Array]:
+        """`load` is the inputs' size, as a share of the most that they can be."""
         try:
-            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+            outputs = [np.empty(shape, dtype) for shape, dtype in wanted]
         except MemoryError:
             raise _no_room(self.program.plan) from None
         words, slot = frame.words, _FIRST_INPUT
@@ -117,18 +133,18 @@ class NativeExecutable(cc.Executable):
         for array in (*inputs, *outputs):
             words[slot] = _data_pointer(id(array) + _DATA_OFFSET).value
             slot += 1
-        if self._brief:
+        if load <= self._brief_load:
             self._runtime.run(frame.address)
         else:
-            self._run_interruptibly(frame, [*inputs, *outputs])
+            self._run_interruptibly(frame, [*inputs, *outputs], load)
         return outputs
 
-    def _run_interruptibly(self, frame: _Frame, arrays: Sequence[cc.Array]) -> None:
+    def _run_interruptibly(self, frame: _Frame, arrays: Sequence[cc.Array], load: float) -> None:
         def work(_kept_alive: object) -> None:
             start = time.perf_counter()
             self._runtime.run(frame.address)
-            if frame.words[Slot.STEP_COUNT]:
-                self._brief = time.perf_counter() - start < _BRIEF_SECONDS
+            if frame.words[Slot.STEP_COUNT]:  # Time may grow as the square of the load, as attention's does.
+                self._brief_load = load * (_BRIEF_SECONDS / (time.perf_counter() - start + 1e-9)) ** 0.5
 
         thread = threading.Thread(target=work, args=[arrays], daemon=True)
         try:
@@ -144,7 +160,7 @@ class NativeExecutable(cc.Executable):
         frame.words[Slot.CLOCK] = self._runtime.clock
         for row in ticks:
             frame.words[Slot.TICKS] = row.ctypes.data
-            self._run(frame, inputs)
+            self._run(frame, inputs, self._outputs, 1)
         nanoseconds = np.diff(ticks[1:] @ np.array([10**9, 1]), axis=1)
         return list(map(float, np.median(nanoseconds, axis=0) * 1e-9))
 

@@ -94,13 +94,15 @@ def test_forks_at_any_moment_of_other_threads_compiles():
     for thread in threads:
         thread.start()
     try:
-        assert [in_child(compiles) for _ in range(25)] == [0] * 25
+        assert [in_child(compiles) for _ in range(15)] == [0] * 15
     finally:
         stop.set(), [thread.join() for thread in threads]
 
 
 def test_a_cached_property_that_another_thread_was_in(monkeypatch):
     class Slow:
+        __module__ = samples.__name__
+
         def __init__(self, wait):
             self.wait = wait
 

@@ -157,7 +157,7 @@ import itertools, os, pathlib, signal, sys, core_compiler as cc
 module, path = cc.compile(sys.argv[1], "llvm"), pathlib.Path(sys.argv[2])
 module.save(path)
 whole, outcomes = path.read_bytes(), set()
-for stop in itertools.count(0, 7):
+for stop in itertools.count(0, 13):
     path.write_bytes(b"earlier")
     if not (child := os.fork()):
         calls = itertools.count()

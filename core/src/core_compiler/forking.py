@@ -55,8 +55,8 @@ def _property_locks() -> Iterator[Any]:
     """Before Python 3.12, each `functools.cached_property` has a lock."""
     for name, module in list(sys.modules.items()) if sys.version_info < (3, 12) else ():
         if name.startswith("core_") and module:
-            classes = (x for x in vars(module).values() if issubclass(type(x), type))
-            members = (x for owner in classes for x in vars(owner).values())
+            own = (x for x in vars(module).values() if issubclass(type(x), type) and x.__module__ == name)
+            members = (x for owner in own for x in vars(owner).values())
             yield from (vars(x)["lock"] for x in members if type(x) is functools.cached_property)
 
 
@@ -74,5 +74,17 @@ def _refuse_import(name: str) -> NoReturn:
     )
 
 
-after_fork(_free_locks)
-after_fork(_refuse_stranded_imports)
+def _count_threads() -> None:
+    global _threads
+    _threads = len(sys._current_frames())
+
+
+def _mend() -> None:
+    if _threads > 1:
+        _free_locks()
+        _refuse_stranded_imports()
+
+
+_threads = 1
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_threads, after_in_child=_mend)

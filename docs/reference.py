@@ -8,7 +8,7 @@ from pathlib import Path
 import core_compiler as cc
 from core_compiler import ir, ops
 from core_plugin_llvm import Emitter, LlvmCodegen, Toolchain
-from core_sdk import cfamily
+from core_sdk import cfamily, driver
 
 PAGE = Path(__file__).with_suffix(".md")
 HEAD = """\
@@ -36,6 +36,7 @@ SECTIONS = {
     "Plans": ("cc", [cc.Program, cc.Plan, cc.Step, cc.Ref, cc.TensorSpec, cc.Artifact]),
     "Code generators and devices": ("cc", [cc.Codegen, cc.Device, cc.Executable]),
     "C and its relatives": ("cfamily", [cfamily.Dialect, cfamily.Parameter, cfamily.CDialect]),
+    "Devices behind a driver": ("driver", [driver.Device, driver.Call, driver.Argument, driver.Codegen]),
     "LLVM": ("core_plugin_llvm", [Toolchain, LlvmCodegen, Emitter]),
 }
 

@@ -11,7 +11,6 @@ from core_compiler import ir
 
 from . import layers
 from .options import AclOptions
-from .partition import reason
 
 _NAMES = {
     layers.CONV: "conv.acl",
@@ -47,12 +46,4 @@ def _call(k: ir.Builder, workload: cc.Workload) -> None:
     k.call(run, *(buffer.address() for buffer in buffers))
 
 
-def _check(workload: cc.Workload) -> str | None:
-    return None if workload.group.anchor.op in _NAMES else reason(workload)
-
-
-STRATEGIES = [
-    *(cc.Strategy(op.name, "acl", cc.Schedule(name, _call)) for op, name in _NAMES.items()),
-    # It is asked about every op, so that `explain` says of each why the library does not run it.
-    cc.Strategy(cc.ANY_OP, "acl", cc.Schedule("offload.acl", _call), priority=-1, check=_check),
-]
+STRATEGIES = [cc.Strategy(op.name, "acl", cc.Schedule(name, _call)) for op, name in _NAMES.items()]

@@ -109,7 +109,7 @@ def _unmatched(registry: cc.Registry) -> Iterator[Finding]:
     ]
     for plugin, what, key in keyed:
         # The SDK's portable schedules wait for a target that has their key.
-        if key not in keys and plugin.module != f"{__package__}.plugin":
+        if key not in keys and plugin.module != "core_sdk.plugin":
             cause = f"{what} is for the key {key!r}, which no installed target has"
             fix = f"{cc.suggest(key, keys)} Or add it to a TargetKind's keys or devices."
             yield Finding(plugin.name, cause, fix, fatal=False)

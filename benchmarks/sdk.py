@@ -21,7 +21,12 @@ import onnx
 from core_sdk import samples
 
 ROOT = Path(__file__).parents[1]
-SHAPES = {"mytarget": [], "myextension": ["--extends", "llvm"], "mylibrary": ["--library"]}
+SHAPES = {
+    "mytarget": [],
+    "myextension": ["--extends", "llvm"],
+    "mylibrary": ["--library"],
+    "mynpu": ["--accelerator"],
+}
 
 
 def main():

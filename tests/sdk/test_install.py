@@ -49,6 +49,16 @@ class Environment:
         assert done.returncode == status, f"{script}\n{done.stdout}"
         return done.stdout
 
+    def follow(self, page):
+        """Runs a tutorial's commands, and writes the files that it shows."""
+        shown = ""
+        for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+            if language == "sh":
+                shown += self.sh(block)
+            else:
+                (self.folder / block.splitlines()[0].removeprefix("# ")).write_text(block)
+        return shown
+
     def installed(self):
         return set(re.findall(r"^([\w.-]+)(?:==| @)", self.sh("pip freeze"), re.MULTILINE))
 
@@ -97,12 +107,8 @@ def test_a_strategy_for_mytarget_is_never_silently_ignored(tmp_path, dist):
     user = Environment(tmp_path)
     user.sh('pip install "$1"/core_compiler-*.tar.gz "$1"/core_sdk-*.tar.gz', dist)
     assert "llvmlite" not in user.installed()
-    page, shown = (ROOT / "docs/tutorial.md").read_text(), ""
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-        if language == "sh":
-            shown += user.sh(block)
-        else:
-            (user.folder / block.splitlines()[0].removeprefix("# ")).write_text(block)
+    page = (ROOT / "docs/tutorial.md").read_text()
+    shown = user.follow(page)
     assert "runs matmul.mytarget() of plugin mytarget" in shown
     assert "matmul.cpu (sdk) lost: the key mytarget comes before cpu" in shown
     assert shown.count(" passed, 0 failed") == 3
@@ -142,3 +148,19 @@ def test_plain_cookiecutter_writes_a_short_project(tmp_path, shape):
     assert workflow["jobs"]["conformance"]["steps"][-1] == {"run": "pytest"}
     lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F", written]
     subprocess.run(lint, check=True)
+
+
+@pytest.mark.slow
+def test_the_accelerator_tutorial(tmp_path, dist):
+    user = Environment(tmp_path)
+    user.sh('pip install --find-links "$1" core-plugin-llvm onnxruntime', dist)
+    shown = user.follow((ROOT / "docs/tutorial-accelerator.md").read_text())
+    assert "100.0% of the multiply-accumulates" in shown
+    assert shown.count(" passed, 0 failed") == shown.count("OK: within") == 2
+
+    package = user.folder / "core-plugin-mynpu/src/core_plugin_mynpu"
+    assert "granule=32" in (package / "plugin.py").read_text()
+    (package / "plugin.py.old").replace(package / "plugin.py")
+    simulator = package / "simulator.py"
+    simulator.write_text(simulator.read_text().replace("to[...] = value", "to[...] = 0"))
+    assert "the interpreter gets it right" in user.sh("sdk test mynpu --case 'drawn.conv*.0'", status=1)

@@ -48,7 +48,7 @@ def wins(trial: trials.Trial, names: set[str]) -> bool:
 
 def joined(samples: Iterable[Sample]) -> tuple[cc.Graph, dict[str, Array]]:
     """One graph with an output for each sample, and its inputs."""
-    graph, inputs = cc.Graph(), {}
+    graph, inputs = cc.Graph(), dict[str, Array]()
     for number, sample in enumerate(samples):
         graph.inputs |= {f"{number}.{name}": x for name, x in sample.graph.inputs.items()}
         inputs |= {f"{number}.{name}": array for name, array in sample.inputs.items()}

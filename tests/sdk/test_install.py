@@ -1,5 +1,6 @@
 """What a stranger does, in clean environments outside the checkout."""
 
+import importlib
 import json
 import os
 import re
@@ -122,7 +123,12 @@ def test_a_strategy_for_mytarget_is_never_silently_ignored(tmp_path, dist):
 
 @pytest.mark.parametrize(
     ("flags", "needs"),
-    [("--extends llvm", "plugin-llvm"), ("--library", "sdk"), ("--accelerator", "plugin-llvm")],
+    [
+        ("--extends llvm", "plugin-llvm"),
+        ("--library", "sdk"),
+        ("--accelerator", "plugin-llvm"),
+        pytest.param("--gpu", "sdk", marks=pytest.mark.slow),
+    ],
 )
 def test_a_generated_project_passes_its_own_tests(tmp_path, dist, flags, needs):
     user = Environment(tmp_path)
@@ -131,7 +137,7 @@ def test_a_generated_project_passes_its_own_tests(tmp_path, dist, flags, needs):
     assert "2 passed" in user.sh("pytest core-plugin-my_npu")
 
 
-@pytest.mark.parametrize("shape", ["kind", "extends", "library", "accelerator"])
+@pytest.mark.parametrize("shape", ["kind", "extends", "library", "accelerator", "gpu"])
 def test_plain_cookiecutter_writes_a_short_project(tmp_path, shape):
     import yaml
     from cookiecutter.main import cookiecutter
@@ -164,3 +170,14 @@ def test_the_accelerator_tutorial(tmp_path, dist):
     simulator = package / "simulator.py"
     simulator.write_text(simulator.read_text().replace("to[...] = value", "to[...] = 0"))
     assert "the interpreter gets it right" in user.sh("sdk test mynpu --case 'drawn.conv*.0'", status=1)
+
+
+def test_a_generated_gpu_target_runs_its_barriers_on_the_simulator(tmp_path, monkeypatch):
+    import core_compiler as cc
+    from core_sdk import conformance
+    from core_sdk.cli.scaffold import scaffold
+
+    monkeypatch.syspath_prepend(scaffold("my_gpu", "gpu", tmp_path) / "src")
+    target = cc.Target.parse("my_gpu", cc.Registry(importlib.import_module("core_plugin_my_gpu.plugin")))
+    outcome = conformance.check(target, only=["matmul.primes", "device.save_and_load", "device.timing"])
+    assert "matmul.gpu" in outcome.schedules and outcome.passed["device"] == 2

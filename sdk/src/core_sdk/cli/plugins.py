@@ -84,11 +84,14 @@ def new_target(
     accelerator: Annotated[
         bool, typer.Option("--accelerator", help="Runs quantised layers on a matrix unit beside a host.")
     ] = False,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Runs grids of threads, through your dialect and driver.")
+    ] = False,
 ) -> None:
     """Write a working plugin for a new target into ./core-plugin-NAME."""
     from .scaffold import scaffold
 
-    flags = {"extends": extends, "library": library, "accelerator": accelerator}
+    flags = {"extends": extends, "library": library, "accelerator": accelerator, "gpu": gpu}
     shapes = [shape for shape, given in flags.items() if given] or ["kind"]
     if len(shapes) > 1:
         raise typer.BadParameter(f"choose --{shapes[0]} or --{shapes[1]}, not both")

@@ -8,5 +8,5 @@ for compiled in list(Path().rglob("__pycache__")):  # pip compiles an installed 
 package = Path("src", "core_plugin_{{ cookiecutter.name }}")
 for source in list((package / "{{ cookiecutter.shape }}").iterdir()):
     source.rename(package / source.name)
-for shape in ("kind", "extends", "library", "accelerator"):
+for shape in ("kind", "extends", "library", "accelerator", "gpu"):
     shutil.rmtree(package / shape)

@@ -6,7 +6,7 @@ from core_sdk import conformance
 
 def test_conformance():
     outcome = conformance.check("{{ cookiecutter.name }}")
-    assert "matmul.{{ cookiecutter.name }}" in outcome.schedules
+    assert "matmul.{{ "gpu" if cookiecutter.shape == "gpu" else cookiecutter.name }}" in outcome.schedules
 
 
 {% if cookiecutter.shape == "accelerator" -%}
@@ -19,6 +19,12 @@ def test_it_takes_a_quantised_layer():
     module = cc.compile(graph, "{{ cookiecutter.name }}")
     assert "100.0% of the multiply-accumulates are offloaded" in module.explain()
     np.testing.assert_array_equal(module.run({"x": 2 * np.eye(64, dtype=np.int8)})[0], weights.clip(0))
+{%- elif cookiecutter.shape == "gpu" -%}
+def test_a_sum_of_more_inputs_than_a_kernel_takes():
+    graph = cc.Graph()
+    graph.output("y", sum(graph.input(f"x{n}", (3,)) for n in range(100)))
+    module = cc.compile(graph, "{{ cookiecutter.name }}")
+    np.testing.assert_array_equal(module.run(dict.fromkeys(graph.inputs, [1, 2, 3]))[0], [100, 200, 300])
 {%- else -%}
 def test_its_own_matmul_wins_dispatch():
     weights = np.arange(48, dtype=np.float32).reshape(3, 16)

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 import pytest
 from frontend import random_graphs
-from support import check_against_definition, random_inputs, relative_error
+from support import check_against_definition, random_array, random_inputs, relative_error
 
 import core_compiler as cc
 from core_compiler import ir, ops
@@ -91,6 +91,37 @@ def test_the_arena_may_exceed_the_greatest_buffer():
     assert check(graph_of(build), max_buffer_bytes=64 * 64 * 4).program.plan.arena_bytes > 64 * 64 * 4
     with pytest.raises(cc.TargetError, match="in one buffer"):
         cc.compile(graph_of(build), limited(max_buffer_bytes=64 * 64 * 4, separate_buffers=False))
+
+
+def test_a_weight_that_no_buffer_can_hold_is_cut():
+    table = np.random.default_rng(0).standard_normal((300, 70), np.float32)
+    graph = graph_of(lambda new: ops.gather(cc.constant(table), new((2, 3), "int64"), axis=0) @ table.T)
+    assert max(check(graph, max_buffer_bytes=1 << 14, max_arguments=6).program.plan.constants) <= 1 << 14
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "int64"])
+def test_free_sizes_under_every_limit(dtype):
+    graph, rows = cc.Graph(), cc.Size.free("rows", 40)
+    x = graph.input("x", (rows, 7), dtype)
+    graph.output("y", ops.transpose(x + x, axes=(1, 0)))
+    graph.output("z", ops.less(ops.reduce(x, kind="max", axes=(0,)), 50))
+    module = cc.compile(graph, limited(**TIGHT))
+    for count in (40, 3, 1):
+        array = random_array(np.random.default_rng(count), (count, 7), dtype)
+        y, z = module.run({"x": array})
+        np.testing.assert_array_equal(y, (array + array).T)
+        np.testing.assert_array_equal(z, array.max(0, keepdims=True) < 50)
+
+
+def test_a_run_copies_only_the_live_bytes(monkeypatch):
+    graph, copied = cc.Graph(), []
+    graph.output("y", graph.input("x", (cc.Size.free("n", 1000),)) * 2.0)
+    module = cc.compile(graph, "opencl")
+    copy_in, copy_out = module.device.copy_in, module.device.copy_out
+    monkeypatch.setattr(module.device, "copy_in", lambda to, x: (copied.append(x.size), copy_in(to, x)))
+    monkeypatch.setattr(module.device, "copy_out", lambda x, of: (copied.append(x.size), copy_out(x, of)))
+    assert module.run({"x": [1, 2, 3]})[0].tolist() == [2, 4, 6]
+    assert copied == [12, 4, 12]
 
 
 def test_a_schedule_whose_workspace_is_too_large_is_passed_over():

@@ -47,8 +47,10 @@ _U32, _I32 = DType.UINT32, DType.INT32
 _Words = tuple[Expr, ...]
 
 
-def in_words(kernels: Sequence[Kernel], result: Buffer, missing: Set[str]) -> list[Kernel]:
-    """Kernels that compute the same `result` without the `missing` types."""
+def in_words(
+    kernels: Sequence[Kernel], result: Buffer, missing: Set[str], live: int | None = None
+) -> list[Kernel]:
+    """Kernels that compute the same `result`, or its first `live` elements, without the `missing` types."""
     buffers = dict.fromkeys(b for kernel in kernels for b in (*kernel.params, *kernel.allocations))
     used = {b.dtype for b in buffers} | {x.dtype for k in kernels for x in k.exprs} - {DType.BOOL}
     if used.isdisjoint(missing):
@@ -60,7 +62,7 @@ def in_words(kernels: Sequence[Kernel], result: Buffer, missing: Set[str]) -> li
     narrower = _Narrower(memory, missing)
     narrowed = [replace(kernel, body=narrower.block(kernel.body)) for kernel in kernels]
     if result in memory and memory[result].base is not result:
-        narrowed += _packing(memory[result], _view(result, missing))
+        narrowed += _packing(memory[result], _view(result, missing), result.size if live is None else live)
     return narrowed
 
 
@@ -104,11 +106,11 @@ def _packed(value: Expr, share: int) -> Expr:
     return reduce(or_, ((part & 2**bits - 1) << n * bits for n, part in enumerate(parts)))
 
 
-def _packing(source: Buffer, view: Buffer) -> list[Kernel]:
+def _packing(source: Buffer, view: Buffer, count: int) -> list[Kernel]:
     k, share = Builder(), _per_unit(view)
-    for (word,) in k.parallel(view.size):
+    for (word,) in k.parallel(ceil_div(count, share)):
         at = word * share + lane(share)
-        k.store(view, word, _packed(guard(at < source.size, source.flat(at)), share))
+        k.store(view, word, _packed(guard(at < count, source.flat(at)), share))
     return k.finish()
 
 

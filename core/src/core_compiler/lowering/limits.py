@@ -1,5 +1,6 @@
 """Fits ops and kernels to what a machine can launch, so that no schedule has to."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,6 +12,8 @@ from ..graph.graph import Graph
 from ..graph.values import Value
 from ..ir.words import in_words
 from ..machine import Machine
+from ..sizes import bounds
+from .live import fit_to_sizes
 from .workload import Workload
 
 
@@ -32,12 +35,36 @@ def nest_concats(graph: Graph, machine: Machine) -> Graph:
     return graph.rewrite(nest) if any(len(x.inputs) > most for x in graph.values()) else graph
 
 
+def cut_weights(graph: Graph, machine: Machine) -> Graph:
+    """Cuts by columns each product's weights, and each table of rows, that no buffer can hold."""
+
+    def too_large(x: Value) -> bool:
+        return x.is_constant and x.nbytes > machine.max_buffer_bytes
+
+    def cut(value: Value, _: object) -> Value | None:
+        place = {ops.matmul: 1, ops.gather: 0}.get(value.op)
+        if place is None or not too_large(weight := value.inputs[place]) or weight.shape[-1] < 2:
+            return None
+        if value.attrs.get("axis") == weight.rank - 1:
+            return None
+        total, origin, steps = weight.shape[-1], (0,) * (weight.rank - 1), (1,) * weight.rank
+        width = max(total // ceil_div(2 * weight.nbytes, machine.max_buffer_bytes), 1)  # leaves room to pad
+        width -= width % 16 * (width > 16)
+        parts = []
+        for start in range(0, total, width):
+            shape = (*weight.shape[:-1], min(width, total - start))
+            operands = list(value.inputs)
+            operands[place] = ops.strided_slice(weight, starts=(*origin, start), steps=steps, shape=shape)
+            parts.append(value.with_inputs(*operands))
+        return ops.concat(*parts, axis=value.rank - 1)
+
+    return graph.rewrite(cut) if any(map(too_large, graph.values())) else graph
+
+
 def fit(kernels: Sequence[ir.Kernel], workload: Workload) -> list[ir.Kernel]:
     """Verified kernels, as the machine can launch them. Raises `ScheduleError` if it cannot."""
     machine = workload.target.machine
-    narrowed = (
-        in_words(kernels, workload.output, machine.missing_dtypes) if machine.missing_dtypes else kernels
-    )
+    narrowed = _narrowed(kernels, workload) if machine.missing_dtypes else kernels
     for kernel in narrowed:
         if kernel not in kernels:
             ir.verify(kernel, machine)
@@ -51,6 +78,13 @@ def fit(kernels: Sequence[ir.Kernel], workload: Workload) -> list[ir.Kernel]:
         for kernel in bound:
             _check_sizes(kernel, machine)
     return bound
+
+
+def _narrowed(kernels: Sequence[ir.Kernel], workload: Workload) -> list[ir.Kernel]:
+    shape = workload.group.root.shape
+    live = math.prod([*shape[:1], *bounds(shape[1:])])
+    narrowed = in_words(kernels, workload.output, workload.target.machine.missing_dtypes, live)
+    return [*narrowed[: len(kernels)], *(fit_to_sizes(x, workload) for x in narrowed[len(kernels) :])]
 
 
 def _check_sizes(kernel: ir.Kernel, machine: Machine) -> None:

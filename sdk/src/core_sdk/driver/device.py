@@ -166,8 +166,11 @@ class _Executable(cc.Executable):
                 self._device.copy_in(memory, _bytes(array))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self.run_live(self._plan, inputs, [spec.shape for spec in self._plan.outputs])
+
+    def run_live(self, plan: cc.Plan, inputs: Sequence[Array], shapes: Sequence[cc.Shape]) -> list[Array]:
         device = self._device
-        outputs = [np.empty(spec.shape, spec.dtype.numpy) for spec in self._plan.outputs]
+        outputs = [np.empty(shape, x.dtype.numpy) for x, shape in zip(plan.outputs, shapes, strict=True)]
         with device._turn("running the model"):
             self._copy_in("input", inputs)
             device.launch(self._launches)

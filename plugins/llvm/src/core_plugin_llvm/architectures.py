@@ -38,7 +38,7 @@ class Architecture:
     pause: str = ""
     """An LLVM instruction for a thread that spins."""
     emulated_cpu: str = "max"
-    """qemu's `-cpu`."""
+    """qemu's `-cpu`, in which {bits} stands for the length of a vector."""
 
 
 ARCHITECTURES = {
@@ -70,9 +70,9 @@ ARCHITECTURES = {
         defaults=("+m", "+a", "+f", "+d", "+c"),
         needs=("a", "d"),
         abi="lp64d",
-        asked="zb[abs]",
+        asked=r"zb[abs]|zvl(1024|2048|4096)b",
         baseline="generic-rv64",
-        emulated_cpu="rv64,v=true,vext_spec=v1.0",
+        emulated_cpu="max,vlen={bits}",
     ),
     # An engine on x86-64 has 16 registers. It keeps one, and a product needs one before it is added.
     "wasm32": Architecture((VectorUnit("simd128", 16, 14),), defaults=("+simd128",), asked="relaxed-simd"),

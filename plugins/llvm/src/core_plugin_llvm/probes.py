@@ -50,6 +50,23 @@ define internal i32 @extensions() #0 {
   %bits = load i32, ptr %at
   ret i32 %bits
 }
+; Bit n is set if a vector has 64 << n bits or more.
+define internal i32 @lengths() nounwind "target-cpu"="generic-rv64" "target-features"="+m,+a,+f,+d,+v" {
+  %scale = call i32 @llvm.vscale()
+  %twice = shl i32 %scale, 1
+  %bits = sub i32 %twice, 1
+  ret i32 %bits
+}
+define internal i32 @lengths_if(i32 %extensions) #0 {
+  %v = and i32 %extensions, 4
+  %has = icmp ne i32 %v, 0
+  br i1 %has, label %ask, label %none
+ask:
+  %bits = call i32 @lengths()
+  ret i32 %bits
+none:
+  ret i32 0
+}
 """
 
 
@@ -72,7 +89,9 @@ def _probe(toolchain: Toolchain) -> _Probe:
         words = [(f"call i32 @optional(ptr @key.{x}, i32 {old})", {x: 0}) for x, (_, old) in keys.items()]
         return _Probe("\n".join([_SYSCTL, *names]), words)
     if arch == "riscv64" and linux:
-        return _Probe(_HWPROBE, [("call i32 @extensions()", {"v": 2, "zba": 3, "zbb": 4, "zbs": 5})])
+        extensions = ("call i32 @extensions()", {"v": 2, "zba": 3, "zbb": 4, "zbs": 5})
+        lengths = ("call i32 @lengths_if(i32 %word.0)", {f"zvl{64 << n}b": n for n in range(2, 7)})
+        return _Probe(_HWPROBE, [extensions, *[lengths] * ("v" in toolchain.features)])
     return _Probe()
 
 

@@ -30,7 +30,8 @@ class LlvmRemoteDevice(RemoteDevice):
         super().__init__(transport_for(remote, self.emulator()), self.arch)
 
     def emulator(self) -> Emulator:
-        return Emulator(self.target, self.arch, self.toolchain.architecture.emulated_cpu)
+        bits = 8 * max(self.target.machine.vector_bytes, 16)
+        return Emulator(self.target, self.arch, self.toolchain.architecture.emulated_cpu.format(bits=bits))
 
     def build(self, files: dict[str, bytes]) -> bytes:
         """The executable, from the runner's source and the program's objects."""

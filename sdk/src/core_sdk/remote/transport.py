@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import platform
+import re
 import shlex
 import shutil
+import subprocess
 import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -18,7 +20,7 @@ import core_compiler as cc
 from ..export import architecture
 from ..tools import Bundle
 
-_QEMU_NAMES = {x: x for x in ("aarch64", "arm", "hexagon", "riscv64", "x86_64")} | {"x86": "i386"}
+_QEMU_NAMES = {x: x for x in ("aarch64", "arm", "hexagon", "x86_64")} | {"x86": "i386"}
 
 QEMU = Bundle(
     "qemu",
@@ -27,6 +29,11 @@ QEMU = Bundle(
     ("qemu-user-static",),
     keep=tuple(f"*/qemu-{name}-static" for name in _QEMU_NAMES.values()),
 )
+
+_RISCV_QEMU = Bundle(
+    "qemu-riscv", "the emulator qemu-riscv64", "trixie", ("qemu-user",), keep=("*/qemu-riscv64",)
+)
+"""Version 7, which is Debian 12's, aborts at a vector of floats that is converted to integers."""
 
 _EXAMPLES = "ssh://USER@HOST, adb://SERIAL, qemu:// or local://"
 _SSH = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
@@ -95,10 +102,14 @@ class Emulator:
             if not find_spec(name):
                 raise cc.DeviceError("WebAssembly runs under the package wasmtime; `pip install wasmtime`")
             return [sys.executable, "-P", str(Path(__file__).with_name("wasi.py"))]
-        if not QEMU.path.is_dir() and (found := shutil.which(f"{name}-static") or shutil.which(name)):
+        bundle, file = (_RISCV_QEMU, name) if self.arch == "riscv64" else (QEMU, f"{name}-static")
+        found = shutil.which(f"{name}-static") or shutil.which(name)
+        if found and not bundle.path.is_dir() and (bundle is QEMU or _version(found) >= 9):
             program = found
-        elif self.arch in _QEMU_NAMES:
-            program = str(QEMU.require(self.target) / f"usr/bin/{name}-static")
+        elif self.arch in _QEMU_NAMES or bundle is not QEMU:
+            program = str(bundle.require(self.target) / "usr/bin" / file)
+        elif found:
+            program = found
         else:
             raise cc.DeviceError(f"{self.arch} programs need {name} on the PATH, or --remote")
         return [program, "-cpu", cpu or self.cpu]
@@ -149,6 +160,13 @@ def transport_for(url: str | None, emulator: Emulator) -> Transport:
             name, arch = (emulator.name, emulator.arch) if qemu else ("this machine", host)
             return Transport(name, ("sh", "-c"), _local_home(), settings, arch, bool(qemu), start)
     raise cc.InputError(f"{url!r} is not a remote; write {_EXAMPLES}")
+
+
+def _version(qemu: str) -> int:
+    found = re.search(
+        r"version (\d+)", subprocess.run([qemu, "--version"], capture_output=True, text=True).stdout
+    )
+    return int(found[1]) if found else 0
 
 
 def _program(name: str) -> str:

@@ -206,7 +206,7 @@ def test_explain_gives_the_reason_for_each_node(version):
     reasons = {
         "validate() says: Grouping": ops.conv(x, weights[:, :, :4], window=window, groups=2),
         "weights are not constant": ops.conv(x, graph.input("w", weights.shape), window=window),
-        "not requantised to uint8": ops.conv(bytes_, narrow, window=window),
+        "not requantised to 8 bits": ops.conv(bytes_, narrow, window=window),
         "no dilated pooling": ops.pool(x, window=ops.Window.square(2, dilation=2), kind="max"),
         "only convolution, fully connected and pooling": ops.softmax(x, axis=3),
     }

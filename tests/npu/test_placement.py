@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from support import check_against_definition, random_inputs
 
@@ -167,3 +168,34 @@ def test_a_pass_shows_and_can_be_declined():
     assert "pass meddle is declined" in declined and "maximum" not in declined
     with pytest.raises(cc.TargetError, match="Did you mean 'meddle'"):
         explained("llvm -decline=medle")
+
+
+def test_free_sizes_stay_free_on_the_host():
+    graph, n = cc.Graph(), cc.Size.free("n", 9)
+    rows, fixed = graph.input("rows", (n, 32)), graph.input("fixed", (8, 32))
+    product = (fixed + ops.reduce(ops.tanh(rows), kind="sum", axes=(0,))) @ WEIGHTS
+    count = graph.count(
+        "count", ops.reduce(ops.cast(ops.less(0.0, product), dtype="int32"), kind="sum", axes=(0, 1)) / 64, 4
+    )
+    graph.output("whole", ops.tanh(product) @ WEIGHTS)
+    top = ops.strided_slice(graph.outputs["whole"], starts=(0, 0), steps=(1, 1), shape=(count, 32))
+    graph.output("top", top @ WEIGHTS)
+    graph.output("scaled", rows * ops.reduce(product, kind="max", axes=(0,)))
+    module, host = cc.compile(graph, accelerator()), cc.compile(graph, "llvm -num-cores=1")
+    assert "since its size is counted from data" in module.explain() and len(module.program.plan.regions) == 5
+    for length in (0, 3, 9):
+        rng = np.random.default_rng(length)
+        inputs = {"rows": rng.random((length, 32), np.float32), "fixed": rng.random((8, 32), np.float32)}
+        for found, right in zip(module.run(inputs), host.run(inputs), strict=True):
+            np.testing.assert_allclose(found, right, 1e-4, 1e-5, strict=True)
+        assert module.executable.run(module.arguments(inputs))[2].shape == (9, 32)
+
+
+def test_a_free_size_that_the_target_wants_is_compiled_for():
+    text = """<ir_version: 9, opset_import: ["": 20]>
+        g (float[n, 32] x, float[32, 32] w) => (float[n, 32] y) { y = MatMul(x, w) }"""
+    module = cc.compile(onnx.parser.parse_model(text), accelerator())
+    for rows in (20, 30):
+        (y,) = module.run({"x": np.eye(rows, 32, dtype=np.float32), "w": WEIGHTS})
+        np.testing.assert_array_equal(y, WEIGHTS[:rows])
+    assert module.explain().count("offloaded to toy") == 2 and "the offload of toy needs" in module.explain()

@@ -14,6 +14,7 @@ from ..graph.values import INPUT, Value, topological
 from ..history import Site
 from ..plugins.offload import Offer, Offload, RefusedError, offload_of
 from ..plugins.target import Target
+from ..sizes import FreeSizeError
 from .workload import Workload
 
 
@@ -47,18 +48,21 @@ def with_library(graph: Graph, target: Target) -> Graph:
 
 
 def ask(graph: Graph, offload: Offload, target: Target) -> tuple[list[Claim], dict[Value, str]]:
-    """What the target takes, and its reason for each op that it does not."""
-    for value in graph.values():
-        tuple(map(int, value.shape))  # A run-time size raises, which has each shape compiled apart.
+    """What the target takes, and its reason for each op that it does not.
+
+    It takes only fixed shapes. If it wants an op with a free size, `FreeSizeError` has the model
+    compiled for each value of that size.
+    """
     values, readers = computed(graph), graph.readers()
-    sole_readers = {x: value for value in values for x in value.inputs if readers[x] == 1}
+    counting = {x for x in values if x in graph.counts.values() or not graph.counts.keys().isdisjoint(x.free)}
+    sole_readers = {x: y for y in values for x in y.inputs if readers[x] == 1 and y not in counting}
     claims, reasons = [], {}
     taken: set[Value] = set()
     for value in values:
         if value in taken:
             continue
         offer = Offer(value, target, sole_readers)
-        answer = _answer(offload, offer)
+        answer = "its size is counted from data" if value in counting else _answer(offload, offer)
         if isinstance(answer, str):
             reasons[value] = answer
             continue
@@ -76,13 +80,19 @@ def _answer(offload: Offload, offer: Offer) -> Value | str:
         answer = offload.take(offer)
     except RefusedError as refusal:
         return str(refusal)
+    except FreeSizeError as error:
+        raise FreeSizeError(error.size, who) from None
     except Error:
         raise
     except Exception as error:
         raise PluginError(f"{who} failed on `{offer.value}`: {type(error).__name__}: {error}") from error
     last = offer.members[-1]
-    if answer is None or isinstance(answer, str):
-        return last if answer is None else answer
+    if isinstance(answer, str):
+        return answer
+    for size in (size for member in offer.members for size in member.free):
+        raise FreeSizeError(size, who)
+    if answer is None:
+        return last
     if not isinstance(answer, Value) or (answer.shape, answer.dtype) != (last.shape, last.dtype):
         raise PluginError(f"{who} must give None, a reason or a value like `{last}`, not `{answer!r}`")
     return answer

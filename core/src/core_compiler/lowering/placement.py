@@ -15,6 +15,8 @@ from ..plugins.offload import AcceleratorOptions, host_of, offload_of
 from ..plugins.target import Target
 from ..runtime.program import Artifact, Fate, GroupReport, Plan, Program, Region, Report, TensorSpec
 from ..runtime.regions import joined
+from ..sizes import bound
+from .boundary import Boundary
 from .claims import Claim, ask, computed, flops, rewritten, sites
 from .pipeline import Chooser, Lowering, finish, optimize
 from .planning import Packer, pack_weights
@@ -73,7 +75,8 @@ class Placement(Lowering):
             Region(x.name, program.target, program.plan, program.report, x.reads, x.writes)
             for x, program in zip(self.parts, programs, strict=True)
         ]
-        plan = replace(_interface(self.graph), regions=tuple(regions))
+        boundary = Boundary(self.graph)
+        plan = replace(boundary.declare(_interface(boundary.graph)), regions=tuple(regions))
         return joined(self.target.to_dict(), plan, programs, self._summary(programs))
 
     def report(self) -> Report:
@@ -110,6 +113,7 @@ class Placement(Lowering):
             steps=(),
             flops=sum(flops(value, target) for value in values),
             nbytes=sum(x.nbytes for x in plan.inputs + plan.outputs),
+            dtypes=tuple(x.dtype for x in plan.inputs + plan.outputs),
         )
         report = Report(str(target), target.keys, target.machine.name, (group,))
         return Program(target.to_dict(), plan, artifact, (), report)
@@ -131,7 +135,7 @@ class Placement(Lowering):
 
 
 def _interface(graph: Graph) -> Plan:
-    names = [*graph.outputs, *(f"check {n}" for n in range(len(graph.checks)))]
+    names = [*graph.outputs, *map(str, graph.counts), *(f"check {n}" for n in range(len(graph.checks)))]
     inputs = tuple(TensorSpec(name, x.shape, x.dtype) for name, x in graph.inputs.items())
     outputs = tuple(TensorSpec(name, x.shape, x.dtype) for name, x in zip(names, graph.results, strict=True))
     return Plan(inputs, outputs, (), 0, (), tuple(message for _, message in graph.checks))
@@ -163,12 +167,14 @@ def _stages(graph: Graph, taken: Mapping[Value, Claim]) -> dict[Value, int]:
     """Each op goes as early as it can, which makes the fewest regions."""
     values, stages = computed(graph), dict[Value, int]()
     for value in values:
-        ready = max((stages.get(x, 0) for x in value.inputs), default=0)
+        counts = (graph.counts[size] for size in value.free if size in graph.counts)
+        ready = max((stages.get(x, 0) for x in (*value.inputs, *counts)), default=0)
         stages[value] = ready + (ready % 2 != (value in taken))
     # But what the host only widens for later waits until then, so that it fuses with its reader.
     needed = dict.fromkeys(graph.results, 0)
     for value in reversed(values):
-        if value not in taken and value.nbytes >= sum(x.nbytes for x in value.inputs if not x.is_constant):
+        read = sum(bound(x.nbytes) for x in value.inputs if not x.is_constant)
+        if value not in taken and bound(value.nbytes) >= read:
             stages[value] = max(stages[value], needed[value] - needed[value] % 2)
         for x in value.inputs:
             needed[x] = min(needed.get(x, stages[value]), stages[value])
@@ -204,13 +210,16 @@ def _cut(
     numbers = {value: n for n, value in enumerate(graph.inputs.values())}
     members: defaultdict[int, list[Value]] = defaultdict(list)
     written: defaultdict[int, list[tuple[Value, int]]] = defaultdict(list)
-    last = max(stages.values(), default=0)
+    last, counted = (
+        max(stages.values(), default=0),
+        dict(enumerate(graph.counts, len(numbers) + len(graph.outputs))),
+    )
     for number, value in enumerate(graph.results, len(numbers)):
         if value in stages and value not in numbers:
             numbers[value] = number
             written[stages[value]].append((value, number))
         else:  # The host copies a result that is an input, a constant or another result.
-            written[last + last % 2].append((value, number))
+            written[stages.get(value, 0) if number in counted else last + last % 2].append((value, number))
     leaving, count = _leaving(graph, stages), len(graph.inputs) + len(graph.results)
     for value, stage in stages.items():
         members[stage].append(value)
@@ -232,5 +241,7 @@ def _cut(
             new[value] = value.with_inputs(*map(local, value.inputs))
         for value, number in outputs:
             part.output(f"t{number}", local(value))
+            if number in counted:
+                part.counts[counted[number]] = local(value)
         parts.append((stage, part, tuple(reads), tuple(number for _, number in outputs)))
     return parts

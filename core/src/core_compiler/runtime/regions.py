@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ..dtypes import Array
+from ..dtypes import Array, Shape
 from ..errors import DeviceError, TargetError
 from ..plugins.backend import Device, Executable
 from ..plugins.target import Target
+from .free import Sizing, shape_of
 from .program import Artifact, Plan, Program, Region, Report
 
 
@@ -56,11 +57,15 @@ class Regions(Executable):
                 devices[repr(part.target)] = target.registry.device(own)
             with _blamed(region, "could not be loaded"):
                 self.executables.append(load(part, own, devices[repr(part.target)]))
-        first = len(self.plan.inputs)
-        self._outputs = range(first, first + len(self.plan.outputs))
+        first = len(self.plan.inputs) - bool(self.plan.given)
+        self._inputs, self._outputs = range(first), range(first, first + len(self.plan.outputs))
         self._last_reader = {n: region for region in self.plan.regions for n in region.reads}
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
+        outputs = self._run(inputs)
+        return [spec.padded(x) for spec, x in zip(self.plan.outputs, outputs, strict=True)]
+
+    def run_live(self, plan: Plan, inputs: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
         return self._run(inputs)
 
     def profile(self, inputs: Sequence[Array], repeats: int) -> list[float]:
@@ -69,28 +74,38 @@ class Regions(Executable):
             raise TargetError("the regions' devices count time in different units")
         given: list[list[Array]] = []
         self._run(inputs, given)
-        return [
-            t for x, arrays in zip(self.executables, given, strict=True) for t in x.profile(arrays, repeats)
-        ]
+        timed = (x.profile(arrays, repeats) for x, arrays in zip(self.executables, given, strict=True))
+        return [seconds for steps in timed for seconds in steps]
 
     def _run(self, inputs: Sequence[Array], given: list[list[Array]] | None = None) -> list[Array]:
-        tensors = dict(enumerate(inputs))
+        """Between regions a tensor has its true shape. Those that count a size tell the later ones."""
+        sizes = {size.name: int(inputs[-1][n]) for n, size in enumerate(self.plan.given)}
+        specs = self.plan.inputs
+        tensors = {n: specs[n].trimmed(inputs[n], shape_of(specs[n], sizes)) for n in self._inputs}
         for region, executable in zip(self.plan.regions, self.executables, strict=True):
-            arguments = [tensors[n] for n in region.reads]
+            plan, arguments = region.plan, [tensors[n] for n in region.reads]
+            if plan.given or plan.counted:
+                sizing = Sizing(plan, [x.shape for x in arguments], sizes)
+                arguments += sizing.given
+                with _blamed(region, "failed"):
+                    results = _checked(plan, sizing.room, executable.run_live(plan, arguments, sizing.room))
+                sizes = sizing.counted(results)
+            else:
+                with _blamed(region, "failed"):
+                    results = _checked(plan, [x.shape for x in plan.outputs], executable.run(arguments))
             if given is not None:
-                given.append(arguments)
-            with _blamed(region, "failed"):
-                tensors.update(zip(region.writes, _checked(region, executable.run(arguments)), strict=True))
+                given.append([spec.padded(x) for spec, x in zip(plan.inputs, arguments, strict=True)])
+            tensors.update(zip(region.writes, results, strict=True))
             for n in region.reads:
                 if self._last_reader[n] is region and n not in self._outputs:
                     del tensors[n]
         return [tensors[n] for n in self._outputs]
 
 
-def _checked(region: Region, results: Sequence[Array]) -> list[Array]:
+def _checked(plan: Plan, shapes: Sequence[Shape], results: Sequence[Array]) -> list[Array]:
     """The next region's code trusts its inputs, so that a wrong size would be a stray access."""
     found = [(x.dtype, x.shape) for x in results]
-    if found != (promised := [(x.dtype.numpy, x.shape) for x in region.plan.outputs]):
+    if found != (promised := [(x.dtype.numpy, shape) for x, shape in zip(plan.outputs, shapes, strict=True)]):
         raise DeviceError(f"its device gave {found}, and not {promised}")
     return [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in results]
 

@@ -5,7 +5,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from frontend.models import assert_close, fused_ops, model_of, onnx_runtime, real
+from frontend.models import assert_close, check, fused_ops, model_of, onnx_runtime, real
 from onnx import helper
 from support import random_array
 
@@ -365,7 +365,9 @@ def test_blocks_in_any_order():
 
 def test_weights_stay_packed(tmp_path):
     inputs = [real(1, 512), Constant(codes(1024, 16, 16)), weights(1024, 16)]
-    agree("MatMulNBits", *inputs, K=512, N=1024, block_size=32).save(tmp_path / "module")
+    module = agree("MatMulNBits", *inputs, K=512, N=1024, block_size=32)
+    assert "packed_matmul.cpu" in module.explain()
+    module.save(tmp_path / "module")
     assert (tmp_path / "module").stat().st_size < 0.8 * 512 * 1024
 
 
@@ -403,3 +405,39 @@ def test_a_model_saved_for_one_cpu_says_how_to_save_it():
     model, _ = single("ReorderInput", IMAGE, domain="com.microsoft.nchwc")
     with pytest.raises(cc.ModelError, match="ORT_ENABLE_EXTENDED"):
         cc.compile(model, "llvm")
+
+
+def test_a_decoder_layer_is_one_program_for_every_batch_and_length():
+    text = """n = SimplifiedLayerNormalization(x, g)
+        qkv = com.microsoft.MatMulNBits<K=32, N=128, block_size=16>(n, w, s)
+        shape = Shape(mask) length = Gather(shape, one) total = Cast<to=6>(length)
+        sums = ReduceSum(mask, axes) less = Sub(sums, one) last = Cast<to=6>(less)
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1>(
+            qkv, "", "", pk, pv, last, total, cos, sin)"""
+    feeds = [
+        {"x": real(b, new, 32), "mask": np.ones((b, old + new), "int64")}
+        | {"pk": real(b, 2, old, 16), "pv": real(b, 2, old, 16, seed=1)}
+        for b, old, new in [(2, 0, 9), (2, 9, 1), (1, 4, 3), (1, 7, 1)]
+    ]
+    cache = ["batch", 2, "past", 16]
+    free = {"x": ["batch", "new", 32], "mask": ["batch", "total"], "pk": cache, "pv": cache}
+    cos, sin = (x.array for x in tables(8))
+    constants = dict(g=real(32), w=codes(128, 2, 8), s=real(128, 2) / 20, cos=cos, sin=sin, one=1, axes=[1])
+    assert len(check(text, feeds, "y k v", free=free, **constants).modules) == 1
+
+
+def test_an_encoder_layer_is_one_program_for_every_batch_and_length():
+    text = """e, m = com.microsoft.EmbedLayerNormalization(ids, "", words, places, "", g, b, mask)
+        a = com.microsoft.Attention<num_heads=2>(e, w, bias, m)
+        c = com.microsoft.Attention<num_heads=2, unidirectional=1>(a, w, bias, mask)
+        y = com.microsoft.SkipLayerNormalization(c, e, g, b)"""
+    feeds = [
+        {
+            "ids": i32(rng.integers(0, 6, shape)),
+            "mask": i32(np.arange(shape[1]) < shape[1] - np.arange(shape[0])[:, None]),
+        }
+        for shape in [(3, 7), (1, 2), (2, 9)]
+    ]
+    constants = dict(words=real(6, 8), places=real(9, 8), g=real(8), b=real(8), w=real(8, 24), bias=real(24))
+    free = dict.fromkeys(feeds[0], ("batch", "length"))
+    assert len(check(text, feeds, free=free, **constants).modules) == 1

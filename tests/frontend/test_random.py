@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from frontend.models import TARGETS, model_of
+from frontend.models import TARGETS, assert_close, model_of
 from scipy import stats
 
 import core_compiler as cc
@@ -71,3 +71,16 @@ def test_nodes_calls_iterations_and_seeds_draw_afresh():
     numbers = [np.concatenate([x.ravel() for x in run]) for run in runs]
     assert len({*numbers[0], *numbers[1]}) == 2 * 10 * 9
     np.testing.assert_array_equal(numbers[0], numbers[2])
+
+
+@pytest.mark.parametrize("free", [None, {"x": ["rows", 400]}])
+def test_each_run_is_fresh_and_a_seed_attribute_repeats_them(free, tmp_path):
+    text, feed = "a = RandomUniformLike(x) b = RandomUniformLike<seed=5.0>(x)", {"x": ZEROS}
+    module = cc.compile(model_of(text, feed, "a b", free=free), "llvm")
+    assert [x.name for x in module.inputs] == ["x"]
+    first, second = module.run(feed), module.run(feed)
+    module.save(tmp_path / "module")
+    again = cc.load(tmp_path / "module").run(feed)
+    assert [np.array_equal(*pair) for pair in zip(first, second, strict=True)] == [False, False]
+    assert [np.array_equal(*pair) for pair in zip(first, again, strict=True)] == [False, True]
+    assert_close(module.run(feed | {"random_seed": 3}), draw(text, "a b", seed=3))

@@ -53,3 +53,17 @@ def test_an_initialiser_that_is_an_input_can_be_given(model):
     feed = FEED | {"w": np.float32([1, 2, 3])}
     expected = onnxruntime.InferenceSession(model).run(None, feed)
     assert_close(cc.compile(model, shapes={"w": (3,)}).run(feed), expected)
+    for shapes in ({}, {"x": (2, 3)}):
+        module = cc.compile(model, shapes=shapes)
+        assert_close(module.run(feed), expected)
+        assert_close(module.run(FEED), onnxruntime.InferenceSession(model).run(None, FEED))
+        with pytest.raises(cc.InputError, match="no input 'v'"):
+            module.run(FEED | {"v": feed["w"]})
+
+
+def test_a_model_that_has_changed_is_not_compiled_again(model, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(model)
+    module = cc.compile(path)
+    path.write_bytes(model.replace(b"Add", b"Sub"))
+    with pytest.raises(cc.InputError, match="has changed"):
+        module.run(FEED | {"w": real(3)})

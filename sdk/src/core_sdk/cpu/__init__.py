@@ -2,7 +2,7 @@
 
 import core_compiler as cc
 
-from . import attention, bottleneck, depthwise, product, rows, vectors, winograd
+from . import attention, bottleneck, depthwise, packed, product, rows, vectors, winograd
 from .signs import match_signs
 from .tile import Dot, Tile, dot_intrinsic
 from .transposes import detach_transposes
@@ -14,6 +14,7 @@ STRATEGIES = [
     cc.Strategy("conv", "cpu", product.conv, check=product.check),
     cc.Strategy("conv", "cpu", winograd.winograd, priority=5, check=winograd.check),
     cc.Strategy("conv", "cpu", depthwise.depthwise, priority=5, check=depthwise.check),
+    cc.Strategy("packed_matmul", "cpu", packed.schedule, check=packed.check),
     cc.Strategy("bottleneck", "cpu", bottleneck.schedule),
     cc.Strategy("attention", "cpu", attention.attention, check=attention.check),
     cc.Strategy("softmax", "cpu", rows.softmax, check=rows.check),

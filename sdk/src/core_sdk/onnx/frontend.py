@@ -31,6 +31,11 @@ class OnnxFrontend(cc.Frontend):
 
         return Model(model, shapes)
 
+    def has_defaults(self, model: Any) -> bool:
+        if isinstance(model, str | os.PathLike | bytes):
+            return True  # finding out would cost more than holding on to it
+        return not {x.name for x in model.graph.input}.isdisjoint(x.name for x in model.graph.initializer)
+
     def digest(self, model: Any) -> str | None:
         if isinstance(model, bytes):
             return hashlib.sha256(model).hexdigest()

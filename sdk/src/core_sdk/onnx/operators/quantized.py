@@ -193,7 +193,7 @@ def _symmetric(weights: Quantized) -> Quantized:
 
 def _reach(weights: Quantized, *axes: int) -> int:
     """A bound on the sums, along `axes`, of the weights times bytes."""
-    loose = 255 * 255 * math.prod(weights.q.shape[axis] for axis in axes)
+    loose = 255 * 255 * math.prod(cc.bound(weights.q.shape[axis]) for axis in axes)
     if not weights.centred.is_constant or loose < _INT32 // 2:
         return loose
     return 255 * int(np.abs(weights.centred.array().astype(np.int16)).sum(axes, np.int64).max(initial=0))

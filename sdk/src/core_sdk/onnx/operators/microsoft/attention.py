@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import core_compiler as cc
 from core_compiler import DType, Value, ops
 
 from ... import tensors as t
@@ -70,14 +71,15 @@ def _attend(
     return t.merge(t.move(ungrouped(y), 1, 2), 2, 4), ungrouped(scores), ungrouped(weights)
 
 
-def _unmasked(mask: Value, batch: int, first: int, queries: int, keys: int) -> Value:
+def _unmasked(n: Call, mask: Value, batch: int, first: int, queries: int, keys: int) -> Value:
     """The keys that are not padding, by any of the forms of mask."""
     if mask.rank == 4:
         return ops.less(0, t.narrow(t.narrow(mask, 2, first, first + queries), 3, 0, keys))
     if mask.rank > 1:
         return ops.less(0, t.unsqueeze(mask, *range(1, 5 - mask.rank)))
-    t.expect(mask.size in (batch, 2 * batch, 3 * batch + 2), "its mask does not fit the batch")
     column = t.iota((1, 1, 1, keys), 3, mask.dtype)
+    if mask.size not in (2 * batch, 3 * batch + 2):
+        n.agree(mask.size, batch, "its mask does not fit the batch")
     visible = ops.less(column, t.per_channel(t.narrow(mask, 0, 0, batch), 4, 0))
     if mask.size == 2 * batch:
         starts = t.per_channel(t.narrow(mask, 0, batch, 2 * batch), 4, 0)
@@ -107,14 +109,14 @@ def _masked_attention(
     (batch, _, queries, _), first = q.shape, past[0].shape[2] if past else 0
     present = seen = [t.concat(pair, 2) for pair in zip(past, new, strict=True)] if past else list(new)
     if past and used:
-        first = n.number(used)
+        (first,) = n.sizes(used)
         present = [
             _written(n, *pair, t.full([batch], first, DType.INT64)) for pair in zip(past, new, strict=True)
         ]
         seen = [t.narrow(x, 2, 0, first + new[0].shape[2]) for x in present]
     k, v = seen
     plane = (1, 1, queries, k.shape[2])
-    masked = mask and _hidden(_unmasked(mask, batch, first, *plane[2:]), mask_filter_value)
+    masked = mask and _hidden(_unmasked(n, mask, batch, first, *plane[2:]), mask_filter_value)
     future = None
     if unidirectional:
         row = t.iota(plane, 2)
@@ -248,7 +250,7 @@ def group_query_attention(
         width = q.shape[2] // (num_heads + 2 * kv_num_heads)
         q, k, v = _parts(q, [width * count for count in (num_heads, kv_num_heads, kv_num_heads)])
     q, k, v = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
-    (batch, _, queries, _), length = q.shape, n.number(total)
+    (batch, _, queries, _), (length,) = q.shape, n.sizes(total)
     ends = t.reshape(last, [batch]) + 1
     n.require(t.between(ends, 1, length), "seqlens_k must lie between 0 and total_sequence_length - 1")
     starts = ends - counts if counts else ops.maximum(ends - queries, 0)
@@ -260,16 +262,22 @@ def group_query_attention(
     if do_rotary:
         q, k = (_rotated(n, x, positions or rows, cos, sin, rotary_interleaved) for x in (q, k))
 
+    # A cache is the caller's buffer, with room to spare, or it grows by the new tokens.
+    old = past_k.shape[2] if past_k else 0
+    if not (roomy := (old >= length) is True) and cc.is_free(old, length):
+        n.agree(length, old + queries, "total_sequence_length must count the old tokens and the new")
+        length = old + queries
+
     def extended(past: Value | None, new: Value) -> Any:
-        if not past:
-            return new
-        return _written(n, t.pad(past, {2: (0, max(length - past.shape[2], 0))}), new, starts)
+        return (
+            _written(n, past if roomy else t.pad(past, {2: (0, length - old)}), new, starts) if past else new
+        )
 
     present = extended(past_k, k), extended(past_v, v)
     k, v = (t.narrow(x, 2, 0, length) for x in present)
     column, row = t.iota((1, 1, 1, length), 3, DType.INT32), t.unsqueeze(rows, 1, 3)
     filled = ops.less(column, t.per_channel(ends, 4, 0))
-    if past_k and past_k.shape[2] >= length:  # the caller's buffer, whose spare rows may hold anything
+    if roomy:  # the spare rows may hold anything
         k, v = (ops.where(t.move(filled, 3, 2), x, 0) for x in (k, v))
     visible = ops.less_equal(column, row) if causal else filled
     if local_window_size > 0:

@@ -3,7 +3,8 @@
     python benchmarks/startup.py [MODEL ...] [--rounds N]
 
 The time runs from before the first import, NumPy's included. Both files are in the page cache.
-"Private" is the memory that a second such process cannot share.
+"Private" is the memory that a second such process cannot share. Last comes a later run of the loaded
+module, whose weights are mapped, against one of the module that was saved.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import relative_error
+from common import race, relative_error
 from models import MODELS
 
 import core_compiler as cc
@@ -45,7 +46,8 @@ results = ort.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"]).r
 def measure(model, folder, rounds):
     inputs = model.inputs()
     np.savez(folder / "inputs.npz", **inputs)
-    cc.compile(model.path, "llvm", shapes={k: x.shape for k, x in inputs.items()}).save(folder / "model.ccm")
+    module = cc.compile(model.path, "llvm", shapes={k: x.shape for k, x in inputs.items()})
+    module.save(folder / "model.ccm")
     figures, results = {name: [] for name in CONTENDERS}, {}
     for _ in range(1 + rounds):
         for name, code in CONTENDERS.items():
@@ -53,7 +55,9 @@ def measure(model, folder, rounds):
             figures[name].append(json.loads(subprocess.check_output(command, cwd=folder)))
             results[name] = np.load(folder / "result.npy")
         assert relative_error(results["ours"], results["theirs"]) < 1e-4
-    return [map(statistics.median, zip(*x[1:], strict=True)) for x in figures.values()]
+    loaded = cc.load(folder / "model.ccm")
+    later = race({"mapped": lambda: loaded.run(inputs), "compiled": lambda: module.run(inputs)})
+    return *(map(statistics.median, zip(*x[1:], strict=True)) for x in figures.values()), later
 
 
 def main():
@@ -61,12 +65,14 @@ def main():
     parser.add_argument("models", nargs="*", default=["resnet50"])
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
-    print("| Model | Ours, s | ONNX Runtime, s | Ratio | Ours, private MB | ONNX Runtime, private MB |")
-    print("|---|---:|---:|---:|---:|---:|")
+    print("| Model | Ours, s | ONNX Runtime, s | Ratio | Private MB, ours | Theirs | Later, mapped / not |")
+    print("|---|---:|---:|---:|---:|---:|---:|")
     for model in map(MODELS.get, args.models):
         with tempfile.TemporaryDirectory() as folder:
-            (ours, our_bytes), (theirs, their_bytes) = measure(model, Path(folder), args.rounds)
-        memory = f"{our_bytes / 1e6:.0f} | {their_bytes / 1e6:.0f}"
+            (ours, our_bytes), (theirs, their_bytes), later = measure(model, Path(folder), args.rounds)
+        memory = (
+            f"{our_bytes / 1e6:.0f} | {their_bytes / 1e6:.0f} | {later['mapped'] / later['compiled']:.2f}"
+        )
         print(f"| {model.name} | {ours:.3f} | {theirs:.3f} | {theirs / ours:.2f}x | {memory} |")
 
 

@@ -24,7 +24,7 @@ from ..sizes import bound
 from .boundary import Boundary
 from .claims import with_library
 from .dispatcher import Choice, Selection, dispatch
-from .limits import most_inputs, nest_concats
+from .limits import cut_weights, most_inputs, nest_concats
 from .planning import Packer, pack_weights, plan
 from .rewriting import run_passes
 from .workload import Workload
@@ -47,7 +47,8 @@ def optimize(graph: Graph, target: Target, precision: Precision | None = None) -
 def finish(graph: Graph, target: Target, precision: Precision | None) -> Graph:
     """The passes that follow placement."""
     graph = run_passes("partition", graph, target, precision)
-    return nest_concats(simplify(run_passes("lower", graph, target, precision)), target.machine)
+    graph = simplify(run_passes("lower", graph, target, precision))
+    return nest_concats(cut_weights(graph, target.machine), target.machine)
 
 
 def _own_results(graph: Graph) -> Graph:

@@ -124,7 +124,7 @@ from .runtime.program import (
     TensorSpec as TensorSpec,
 )
 from .runtime.routes import Parameter as Parameter
-from .runtime.storage import read_program as read_program
+from .runtime.storage import read_module as read_module, read_program as read_program
 from .sizes import (
     FreeSizeError as FreeSizeError,
     Size as Size,

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 def seeded_inputs(specs: Sequence[cc.TensorSpec], seed: int = 0) -> dict[str, Array]:
-    """Normal floats, any bytes, and 0 or 1 for wider integers, which are often indices or masks."""
+    """Normal floats, any bytes, and 0 or 1 for wider integers, which are often indices or masks.
+
+    A free size is at its limit.
+    """
     rng = np.random.default_rng(seed)
 
     def draw(shape: Shape, dtype: cc.DType) -> Array:
@@ -28,12 +31,12 @@ def seeded_inputs(specs: Sequence[cc.TensorSpec], seed: int = 0) -> dict[str, Ar
         low, high = dtype.limits if dtype.size == 1 else (0, 1)
         return np.asarray(rng.integers(low, high, shape, dtype.numpy, endpoint=True))
 
-    if free := [spec.name for spec in specs if -1 in spec.shape]:
+    if free := [spec.name for spec in specs if -1 in spec.shape and not spec.sizes]:
         raise cc.InputError(
-            f"the sizes of {', '.join(map(repr, free))} are free, so no data can be made up; "
-            "fix them with --shape, or give arrays with --input"
+            f"the sizes of {', '.join(map(repr, free[:3]))} are free, so no data can be made up; "
+            "fix them with --shape, bound them with --limit, or give arrays with --input"
         )
-    return {spec.name: draw(spec.shape, spec.dtype) for spec in specs}
+    return {spec.name: draw(cc.bounds(spec.sizes or spec.shape), spec.dtype) for spec in specs}
 
 
 class _Net:

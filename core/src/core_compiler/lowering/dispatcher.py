@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
 from .. import ir
 from ..errors import Error, PluginError, ScheduleError
+from ..graph.passes import Group
 from ..runtime.program import Fate
 from ..sizes import FreeSizeError
 from .default_schedule import default
@@ -61,6 +62,13 @@ class Selection:
     kernels: list[ir.Kernel]
     fates: list[Fate] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def contents(self, group: Group) -> Callable[[ir.Buffer], Hashable]:
+        """What each buffer holds when the kernels run for `group`: a value, or the group's own data."""
+        inputs = group.inputs
+        values = {buffer: inputs[n] for buffer, n in self.workload.buffers.items()}
+        values[self.workload.output] = group.root
+        return lambda buffer: values.get(buffer.base) or (group, buffer.base)
 
 
 def candidates(workload: Workload) -> list[Candidate]:

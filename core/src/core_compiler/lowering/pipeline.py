@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias, TypeVar
 
+from numpy.typing import ArrayLike
+
+from ..dtypes import Array
 from ..errors import KernelRejectedError, ModelError, ScheduleError, TargetError
 from ..graph import ops
 from ..graph.graph import Graph
 from ..graph.passes import Group, fuse, lay_out, simplify
 from ..graph.values import INPUT, Value
 from ..ir import Kernel
-from ..plugins.backend import Codegen, Precision
+from ..plugins.backend import Codegen, Device, Executable, Precision
 from ..plugins.offload import host_of
 from ..plugins.target import Target
-from ..runtime.program import GroupReport, Plan, Program, Report
-from ..sizes import bound
+from ..runtime.module import Module
+from ..runtime.program import Artifact, GroupReport, Plan, Program, Report
+from ..sizes import bound, bounds
 from .boundary import Boundary
 from .claims import with_library
 from .dispatcher import Choice, Selection, dispatch
 from .limits import cut_weights, most_inputs, nest_concats
-from .planning import Packer, pack_weights, plan
+from .planning import Packer, outline_of, pack_weights, plan
 from .rewriting import run_passes
 from .workload import Workload
 
@@ -86,6 +90,7 @@ class Lowering:
     """By default, those that fusion makes."""
     scheduled: list[tuple[Group, Selection]] = field(init=False)
     """Every group, in order. Groups with equal workloads share a selection, so compile once."""
+    _boundary: Boundary | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self._boundary = None if self.groups else Boundary(self.graph)
@@ -160,6 +165,27 @@ class Lowering:
                 self._reschedule(rejection)
             else:
                 return Program(self.target.to_dict(), layout, artifact, packed(), report)
+
+    def run_by(
+        self, run: Callable[[list[Array]], list[Array]], inputs: Mapping[str, ArrayLike]
+    ) -> list[Array]:
+        """The model's outputs, where `run` takes arrays for the inputs of `graph` and gives its results."""
+        shapes, outline = [bounds(x.shape) for x in self.graph.inputs.values()], outline_of(self.graph)
+
+        class Runner(Device, Executable):
+            def load(self, program: Program) -> Executable:
+                return self
+
+            def run(self, inputs: Sequence[Array]) -> list[Array]:
+                return list(run([x.reshape(shape) for x, shape in zip(inputs, shapes, strict=True)]))
+
+        layout = self._boundary.declare(outline) if self._boundary else outline
+        program = Program({}, layout, Artifact({}), (), Report("", (), "", ()))
+        return Module(program, self.target, device=Runner).run(inputs)
+
+    def again(self, choose: Chooser) -> Lowering:
+        """The same graph, with other choices."""
+        return replace(self, graph=self._boundary.outer if self._boundary else self.graph, choose=choose)
 
     def _reschedule(self, rejection: KernelRejectedError) -> None:
         (old,) = (s for s in self.selections if any(kernel.name == rejection.kernel for kernel in s.kernels))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import TypeAlias, cast
 
 from ..dtypes import Array
 from ..graph.compute import Compute, Stage, Table
@@ -16,6 +16,7 @@ from ..ir import Buffer
 from ..machine import Machine
 from ..runtime.constants import allocate_constants
 from ..runtime.program import Plan, Ref, Step, TensorSpec
+from ..sizes import bounds
 from .arenas import Life, arrange
 from .dispatcher import Selection
 
@@ -75,21 +76,22 @@ def plan(
     graph: Graph, scheduled: Sequence[tuple[Group, Selection]], machine: Machine
 ) -> tuple[Plan, list[Weight]]:
     """The plan for running the groups in order, and how to make each of its constants."""
-    refs: dict[Hashable, Ref] = {v: Ref("input", n, v.nbytes) for n, v in enumerate(graph.inputs.values())}
-    refs |= {value: Ref("output", n, value.nbytes) for n, value in enumerate(graph.results)}
+    outline = outline_of(graph)
+    refs: dict[Hashable, Ref] = {
+        x: Ref("input", n, outline.inputs[n].nbytes) for n, x in enumerate(graph.inputs.values())
+    }
+    refs |= {x: Ref("output", n, outline.outputs[n].nbytes) for n, x in enumerate(graph.results)}
     weights: list[Weight] = []
     launches = []
     for group, selection in scheduled:
-        inputs = group.inputs
-        values = {buffer: inputs[n] for buffer, n in selection.workload.buffers.items()}
-        values[selection.workload.output] = group.root
+        content = selection.contents(group)
         for kernel in selection.kernels:
             uses: list[tuple[Hashable, int]] = []
             for buffer in (param.base for param in kernel.params):
-                name: Hashable = values.get(buffer) or (group, buffer)
+                name = content(buffer)
                 if buffer.scope == "constant":
-                    weight = Weight(buffer, tuple((leaf, values[leaf]) for leaf in _leaves(buffer)))
-                    name = values.get(buffer) or weight
+                    weight = Weight(buffer, tuple((x, cast(Value, content(x))) for x in _leaves(buffer)))
+                    name = name if isinstance(name, Value) else weight
                     if name not in refs:
                         refs[name] = Ref("constant", len(weights), buffer.nbytes)
                         weights.append(weight)
@@ -105,14 +107,15 @@ def plan(
     refs |= {name: Ref("arena", at, lives[name].nbytes) for name, at in zip(lives, offsets, strict=True)}
     steps = [Step(k.name, tuple(refs[name] for name, _ in uses), k.tasks, k.threads) for k, uses in launches]
 
+    constants = tuple(weight.buffer.nbytes for weight in weights)
+    return replace(outline, constants=constants, arena_bytes=arena_bytes, steps=tuple(steps)), weights
+
+
+def outline_of(graph: Graph) -> Plan:
+    """A plan with the graph's inputs and outputs, which does nothing."""
     names = [*graph.outputs, *map(str, graph.counts), *(f"check {n}" for n in range(len(graph.checks)))]
-    return Plan(
-        inputs=tuple(TensorSpec(name, v.shape, v.dtype) for name, v in graph.inputs.items()),
-        outputs=tuple(
-            TensorSpec(name, v.shape, v.dtype) for name, v in zip(names, graph.results, strict=True)
-        ),
-        constants=tuple(weight.buffer.nbytes for weight in weights),
-        arena_bytes=arena_bytes,
-        steps=tuple(steps),
-        checks=tuple(message for _, message in graph.checks),
-    ), weights
+    inputs, outputs = (
+        tuple(TensorSpec(name, bounds(x.shape), x.dtype) for name, x in pairs)
+        for pairs in (graph.inputs.items(), zip(names, graph.results, strict=True))
+    )
+    return Plan(inputs, outputs, (), 0, (), tuple(message for _, message in graph.checks))

@@ -14,7 +14,7 @@ from ..runtime import cache
 from ..runtime.dynamic import Source
 from ..runtime.free import OutgrownError
 from ..runtime.program import Program
-from ..runtime.routes import Route, Segment, Shapes, Variant
+from ..runtime.routes import Route, Segment, Shapes, Variant, has_names
 from ..sizes import FreeSizeError
 from .pipeline import Chooser, optimize
 from .placement import lowered
@@ -41,7 +41,8 @@ class Specialiser(Source):
     def variant(self, shapes: Shapes) -> Variant:
         request = self.key and (*self.key, self.variants.propose(shapes).text)
         if request and (text := cache.recall("variants", request)):
-            if (known := Variant.parse(text.decode())).match(shapes) is not None:
+            known = Variant.parse(text.decode())
+            if known.match(shapes) is not None or (has_names(shapes) and not known.pinned):
                 return known
         variant, trace = self.variants.choose(shapes)
         self._traced = {(variant.text,): trace}

@@ -11,7 +11,7 @@ from ..errors import InputError, ModelError, ShapeError, suggest
 from ..graph.graph import Graph
 from ..graph.tracing import Trace, Traceable
 from ..runtime.free import OutgrownError
-from ..runtime.routes import Route, Shapes, Variant, free_shapes, size_names
+from ..runtime.routes import Route, Shapes, Variant, by_size, free_shapes, has_names, size_names
 from ..sizes import FreeSizeError, Size, bounds, free_in, resolve
 
 _LENGTH = 512
@@ -47,7 +47,7 @@ class Variants:
     def of(cls, model: Traceable, limits: Mapping[str, Sequence[int] | int], budget: int) -> Variants:
         """`limits` are by a size's name, or are an input's greatest shape."""
         inputs, found = {x.name: x for x in model.inputs}, {}
-        for name, limit in limits.items():
+        for name, limit in by_size(model.inputs, limits).items():
             if isinstance(limit, int):
                 found[name] = limit
             elif name not in inputs:
@@ -136,11 +136,9 @@ class Variants:
             if isinstance(axis, int):
                 return axis
             limit = self.limits.get(axis)
-            if isinstance(n, str) and (limit is None or axis in self._pinned):
-                if axis in self._pinned:
-                    raise PinnedError(
-                        f"{self._pinned[axis]}; fix it with shapes= (--shape on the command line)"
-                    )
+            if isinstance(n, str) and axis in self._pinned:
+                raise PinnedError(f"{self._pinned[axis]}; fix it with shapes= (--shape on the command line)")
+            if isinstance(n, str) and limit is None:
                 raise InputError(free_shapes([x for x in inputs if axis in (x.axes or ())]))
             if isinstance(n, int) and limit is not None and n > limit:
                 raise OutgrownError(Size.free(axis, limit), n)
@@ -162,8 +160,7 @@ class Variants:
             for x, shape in zip(inputs, shapes, strict=True)
         ]
         variant = Variant(patterns, ranges, _ROOM if generous else _LITTLE_ROOM, dict(self._pinned), generous)
-        named = any(isinstance(n, str) for shape in shapes for n in shape or ())
-        return variant if named or variant.match(shapes) is not None else Variant(shapes)
+        return variant if has_names(shapes) or variant.match(shapes) is not None else Variant(shapes)
 
     def _learn(self, margins: Mapping[Size, str], variant: Variant) -> bool:
         """Narrows the given sizes to what the model allows, which makes their formulas simpler."""

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import numpy as np
 from ..dtypes import Shape
 from ..errors import InputError, ModelError
 from ..forking import Lock
+from ..plugins.backend import Executable
 from ..plugins.target import Target
 from ..sizes import FreeSizeError
 from .free import OutgrownError, UnmetError
@@ -89,7 +91,14 @@ class DynamicModule(Module):
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(_spec, self.parameters))
+        """A size that is free is -1. Once it has a limit, that is in `sizes`."""
+        specs = map(_spec, self.parameters)
+        if not (variants := [x for x in list(self._variants.values()) if x.ranges]):
+            return tuple(specs)
+        return tuple(
+            replace(spec, sizes=tuple(map(variants[-1].size, shape))) if shape and not x.sequence else spec
+            for x, spec, shape in zip(self.parameters, specs, variants[-1].shapes, strict=True)
+        )
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -100,6 +109,10 @@ class DynamicModule(Module):
         """The module of each segment that it holds."""
         with self._lock:
             return {route: x.module for route, x in self._segments.items() if x.module}
+
+    @property
+    def executable(self) -> Executable:
+        return self._only.executable
 
     def arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
         return self._only.arguments(inputs)
@@ -191,10 +204,7 @@ class DynamicModule(Module):
         """The first that serves the shapes: with free sizes, if there is one."""
 
         def held() -> Variant | None:
-            named = any(isinstance(n, str) for shape in shapes for n in shape or ())
-            serving = (
-                [] if named else [x for x in list(self._variants.values()) if x.match(shapes) is not None]
-            )
+            serving = [x for x in list(self._variants.values()) if x.match(shapes) is not None]
             return min(serving, key=lambda x: x.room is None, default=None)
 
         if found := held():

@@ -23,7 +23,7 @@ class TensorSpec:
     name: str
     shape: Shape
     dtype: DType
-    sizes: tuple[int | Size, ...] | None = field(default=None, repr=False)
+    sizes: tuple[int | Size, ...] | None = field(default=None, repr=False, compare=False)
 
     @property
     def nbytes(self) -> int:

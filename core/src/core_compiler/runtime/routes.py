@@ -90,12 +90,14 @@ class Variant:
         )
 
     def match(self, shapes: Shapes) -> dict[str, int] | None:
-        """The value of each free size, if it serves these shapes."""
+        """The value of each free size, if it serves these shapes. They must be numbers."""
         values: dict[str, int] = {}
 
         def fits(own: Any, given: Any) -> bool:
+            if isinstance(given, str):
+                return False
             if isinstance(own, str):
-                return (
+                return bool(
                     values.setdefault(own, given) == given
                     and self.ranges[own][0] <= given <= self.ranges[own][1]
                 )
@@ -156,9 +158,14 @@ def with_shapes(
 ) -> tuple[Parameter, ...]:
     """The parameters, with some of their shapes fixed, and some of their sizes by name."""
     named = {x.name: x for x in parameters}
+    shapes = by_size(parameters, shapes)
     sizes = {name: n for name, n in shapes.items() if isinstance(n, int)}
     for name in sizes.keys() - (known := size_names(parameters)):
-        hint = f"Give the whole shape of the input {name!r}." if name in named else suggest(str(name), known)
+        hint = (
+            f"Give the whole shape of the input {name!r}."
+            if name in named
+            else suggest(str(name), [*known, *named])
+        )
         raise InputError(f"the model has no free size {name!r}. {hint}")
     for x in parameters:
         if x.shape and x.axes:
@@ -173,6 +180,24 @@ def with_shapes(
                 raise InputError(f"input {name!r} must have shape {named[name].sizes}, not {tuple(shape)}")
             named[name] = replace(named[name], shape=tuple(map(int, shape)))
     return tuple(named.values())
+
+
+def by_size(
+    parameters: Sequence[Parameter], given: Mapping[str, Sequence[int] | int]
+) -> dict[str, Sequence[int] | int]:
+    """A command line cannot tell a size from a shape of one axis, so the name decides."""
+    inputs = {x.name for x in parameters}
+    single = {
+        name: x[0]
+        for name, x in given.items()
+        if not isinstance(x, int) and len(x) == 1 and name not in inputs
+    }
+    return {**given, **single}
+
+
+def has_names(shapes: Shapes) -> bool:
+    """Whether any size is given by its name, which stands for its limit."""
+    return any(isinstance(n, str) for shape in shapes for n in shape or ())
 
 
 def size_names(parameters: Sequence[Parameter]) -> list[str]:

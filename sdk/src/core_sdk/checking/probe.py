@@ -70,11 +70,8 @@ class Probe(cc.Codegen):
     def _launches(self) -> Iterator[tuple[cc.Group, list[Hashable]]]:
         """For each step, its group and what its arguments hold: a value, or workspace."""
         for group, selection in self.lowering.scheduled:
-            inputs, workload = group.inputs, selection.workload
-            values = {buffer: inputs[n] for buffer, n in workload.buffers.items()}
-            values[workload.output] = group.root
-            for kernel in selection.kernels:
-                yield group, [values.get(x.base) or (group, x.base) for x in kernel.params]
+            content = selection.contents(group)
+            yield from ((group, list(map(content, kernel.params))) for kernel in selection.kernels)
 
     def _place(self, name: Hashable, ref: cc.Ref, group: cc.Group) -> cc.Ref:
         if ref.space == "constant":
@@ -100,8 +97,14 @@ class Probe(cc.Codegen):
         images = [self.before[at : at + nbytes].view(np.uint32).copy() for _, at, nbytes in self.pieces]
         self.after = np.concatenate(device.load(self.program).run(images)).view(np.uint8)
 
+    def results(self, device: cc.Device, arrays: Sequence[Array]) -> list[Array]:
+        """`run`, as `Lowering.run_by` wants it."""
+        graph = self.lowering.graph
+        self.run(device, dict(zip(graph.inputs, arrays, strict=True)))
+        return list(map(self.array, graph.results))
+
     def array(self, value: cc.Value) -> Array:
-        """The value, as the device has it."""
+        """The value, as the device has it: at its bounds, if it has free sizes."""
         if value in self.given:
             return self.given[value]
         if value in self.slots:
@@ -112,7 +115,7 @@ class Probe(cc.Codegen):
         """Which elements of a group's result still hold poison."""
         span = self.slots[value].span
         same = self.after[span] == self.before[span]
-        return np.asarray(same.reshape(*value.shape, value.dtype.size).all(axis=-1))
+        return np.asarray(same.reshape(*cc.bounds(value.shape), value.dtype.size).all(axis=-1))
 
     def overruns(self) -> Iterator[tuple[cc.Group | cc.Value, str]]:
         """Each group beside whose buffers a guard has changed, and each input that was written."""
@@ -131,7 +134,7 @@ class Probe(cc.Codegen):
 
 
 def _typed(data: Array, value: cc.Value) -> Array:
-    return data.view(value.dtype.numpy).reshape(value.shape)
+    return data.view(value.dtype.numpy).reshape(cc.bounds(value.shape))
 
 
 def _copier(nbytes: int, machine: cc.Machine) -> ir.Kernel:

@@ -119,9 +119,11 @@ def verify(
     cause = divergence = None
     failed = max(errors.values(), default=0) > tolerance
     if failed or quantised:  # So wide a tolerance could hide a wrong kernel.
-        options["shapes"] = {name: array.shape for name, array in arrays.items()}
+        options |= {"shapes": {name: array.shape for name, array in arrays.items()}, "limits": None}
         try:
             lowering = cc.lower(model, module.target, **options)
+            if lowering.graph.counts:
+                raise cc.ModelError("some of its sizes are counted from data")
         except cc.ModelError as error:
             cause = f"the kernel at fault cannot be found: {error}" if failed else None
         else:
@@ -158,7 +160,7 @@ def _blame(
         return all(error <= tolerance for error in map(relative_error, found, expected))
 
     if probe and agree(map(probe.array, graph.outputs.values())):
-        return "it is right when no buffers share memory: suspect the device's handling of them"
+        return "it is right at fixed sizes with no buffers sharing memory: suspect the handling of those"
     if agree(graph.evaluate(inputs, wide=True)):
         return "every kernel is right, but their rounding adds up"
     if agree(expected_outputs(model, inputs, "definitions")):

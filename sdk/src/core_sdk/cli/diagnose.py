@@ -28,6 +28,7 @@ def explain(
         bool, typer.Option("--profile", help="Runs the model, and adds a roofline plot to the page.")
     ] = False,
     shape: options.Shapes = None,
+    limit: options.Limits = None,
     precision: options.Precision = None,
     records: options.Records = None,
     remote: options.Remote = None,
@@ -42,17 +43,19 @@ def explain(
         raise typer.BadParameter("it goes with --html; see also `sdk bench`", param_hint="--profile")
     if ir or source or html:
         options.require_model(model, "a saved module keeps neither loop IR nor source")
-    if options.is_compiled(model, target, shape, precision, records):
-        _print(cc.read_program(model).report, {}, json)
-        return
     if not (ir or source or html):
-        module = options.module_of(model, target, shape, precision, records)
+        if options.is_compiled(model, target, shape, limit, precision, records):
+            _, programs, flow = cc.read_module(model)  # Its target need not be installed here.
+            _print_all([x.report for x in programs], json) if flow else _print(programs[0].report, {}, json)
+            return
+        module = options.module_of(model, target, shape, precision, records, limits=limit)
         if not isinstance(module, cc.DynamicModule):
             _print(module.program.report, {}, json)
             return
-        module.prepare()
+        if not module.modules:
+            module.prepare()
         if json:
-            output.print_json({"segments": [x.program.report for x in module.modules.values()]})
+            _print_all([x.program.report for x in module.modules.values()], json)
         else:
             print(module.explain())
         return
@@ -61,8 +64,8 @@ def explain(
         options.check_destination(html, model, records)
     with output.working(f"Compiling {model.name}"):
         chosen = options.DEFAULT_TARGET if target is None else target
-        shapes = options.shapes_of(shape)
-        lowering = cc.lower(model, chosen, shapes=shapes, precision=precision, records=records)
+        shapes, limits = options.shapes_of(shape), options.shapes_of(limit)
+        lowering = cc.lower(model, chosen, shapes=shapes, limits=limits, precision=precision, records=records)
         module = cc.Module(lowering.build(), lowering.target, remote)
     count = len(lowering.scheduled)
     if kernel is not None and kernel >= count:
@@ -75,6 +78,13 @@ def explain(
         numbers = range(count) if kernel is None else [kernel]
         code = {n: explanation.code(lowering, n, ir=ir, source=source) for n in numbers}
         _print(module.program.report, code, json)
+
+
+def _print_all(reports: list[cc.Report], json: bool) -> None:
+    if json:
+        output.print_json({"segments": reports})
+    else:
+        print(*reports, sep="\n\n")
 
 
 def _print(report: cc.Report, code: dict[int, dict[str, str]], json: bool) -> None:
@@ -99,6 +109,7 @@ def verify(
     ] = None,
     inputs: options.Inputs = None,
     shape: options.Shapes = None,
+    limit: options.Limits = None,
     precision: options.Precision = None,
     records: options.Records = None,
     remote: options.Remote = None,
@@ -118,6 +129,7 @@ def verify(
             tolerance=tolerance,
             remote=remote,
             shapes=options.shapes_of(shape),
+            limits=options.shapes_of(limit),
             precision=precision,
             records=records,
         )

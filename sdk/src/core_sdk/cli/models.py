@@ -24,6 +24,7 @@ def compile(
         Path | None, typer.Option("--output", "-o", help="The file to write.", show_default="MODEL.ccm")
     ] = None,
     shape: options.Shapes = None,
+    limit: options.Limits = None,
     precision: options.Precision = None,
     records: options.Records = None,
     json: options.Json = False,
@@ -33,7 +34,7 @@ def compile(
     if out.suffix.lower() != ".ccm":
         raise typer.BadParameter(f"name it NAME.ccm, not {out}", param_hint="--output")
     options.check_destination(out, model, records)
-    module = options.module_of(model, target, shape, precision, records)
+    module = options.module_of(model, target, shape, precision, records, limits=limit)
     module.save(out)
     size = out.stat().st_size
     if json:
@@ -51,6 +52,7 @@ def run(
         Path | None, typer.Option("--output", "-o", help="An .npz, .safetensors, .npy or .pb file to write.")
     ] = None,
     shape: options.Shapes = None,
+    limit: options.Limits = None,
     precision: options.Precision = None,
     records: options.Records = None,
     remote: options.Remote = None,
@@ -65,7 +67,7 @@ def run(
         # In NAME=FILE, either part may hold an equals sign.
         files = [Path(x.split("=", n)[-1]) for x in inputs or () for n in range(x.count("=") + 1)]
         options.check_destination(out, model, records, *files)
-    module = options.module_of(model, target, shape, precision, records, remote)
+    module = options.module_of(model, target, shape, precision, records, remote, limit)
     results = module.run(options.inputs_of(inputs, module.inputs, seed))
     arrays = dict(tensorfiles.named(module.outputs, results))
     if out:
@@ -100,6 +102,7 @@ def bench(
     ] = None,
     inputs: options.Inputs = None,
     shape: options.Shapes = None,
+    limit: options.Limits = None,
     precision: options.Precision = None,
     records: options.Records = None,
     remote: options.Remote = None,
@@ -109,7 +112,7 @@ def bench(
     """Time a model."""
     from ..checking import timing
 
-    module = options.module_of(model, target, shape, precision, records, remote)
+    module = options.module_of(model, target, shape, precision, records, remote, limit)
     arrays = options.inputs_of(inputs, module.inputs, seed)
     whole = timing.measure(module, arrays, repeats)
     kernels = timing.profile(module, arrays, whole.runs) if profile else None

@@ -26,7 +26,17 @@ OptionalTarget = Annotated[
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=1,3,224,224", help="Fixes an input's shape. Repeatable."),
+    typer.Option(
+        "--shape", metavar="NAME=1,3,224,224", help="Fixes an input's shape, or a free size. Repeatable."
+    ),
+]
+Limits = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--limit",
+        metavar="NAME=512",
+        help="The most that a free size, or an input's shape, will be. Repeatable.",
+    ),
 ]
 Precision = Annotated[
     Literal["fp16", "bf16"] | None, typer.Option(help="Multiplies in this type, and sums in fp32.")
@@ -52,8 +62,8 @@ def shapes_of(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
         name, _, sizes = text.rpartition("=")
         parts = [part.strip() for part in sizes.split(",")] if sizes else []
         if not name or name in shapes or not all(part.isdecimal() for part in parts):
-            problem = f"give each input once, as NAME=1,3,224,224, not {text!r}"
-            raise typer.BadParameter(problem, param_hint="--shape")
+            problem = f"give each name once, as NAME=512 or NAME=1,3,224,224, not {text!r}"
+            raise typer.BadParameter(problem, param_hint="--shape or --limit")
         shapes[name] = tuple(map(int, parts))
     return shapes
 
@@ -89,13 +99,22 @@ def module_of(
     precision: cc.Precision | None,
     records: Path | None,
     remote: str | None = None,
+    limits: Sequence[str] | None = None,
 ) -> cc.Module:
     """A saved module, loaded, or a model, compiled."""
-    if is_compiled(path, target, shapes, precision, records):
+    if is_compiled(path, target, shapes, limits, precision, records):
         return cc.load(path, remote=remote)
     target, fixed = DEFAULT_TARGET if target is None else target, shapes_of(shapes)
     with output.working(f"Compiling {path.name}"):
-        return cc.compile(path, target, shapes=fixed, precision=precision, records=records, remote=remote)
+        return cc.compile(
+            path,
+            target,
+            shapes=fixed,
+            limits=shapes_of(limits),
+            precision=precision,
+            records=records,
+            remote=remote,
+        )
 
 
 def check_destination(destination: Path, *sources: Path | None) -> None:

@@ -34,6 +34,7 @@ def tune(
         str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler with devices.")
     ] = None,
     shape: options.Shapes = None,
+    limit: options.Limits = None,
     precision: options.Precision = None,
     remote: options.Remote = None,
     seed: options.Seed = 0,
@@ -58,6 +59,7 @@ def tune(
                 patience=patience,
                 seed=seed,
                 shapes=options.shapes_of(shape),
+                limits=options.shapes_of(limit),
                 precision=precision,
                 remote=remote,
                 cluster=cluster,

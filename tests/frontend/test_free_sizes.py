@@ -27,7 +27,8 @@ TOKENS = {
         p = Gather(table, i) y = Add(x, p)""",
     "a table cut to length": "s = Shape(x) n = Slice(s, one, two) p = Slice(table, zero, n) y = Add(x, p)",
     "rows joined for a product": """s = Shape(x) width = Slice(s, two, three)
-        flat = Concat<axis=0>(minus, width) a = Reshape(x, flat) b = Gemm(a, w) c = Relu(b) y = Reshape(c, s)""",
+        flat = Concat<axis=0>(minus, width) a = Reshape(x, flat)
+        b = Gemm(a, w) c = Relu(b) y = Reshape(c, s)""",
     "differences": "a = Slice(x, one, far, one) b = Slice(x, zero, minus, one) y = Sub(a, b)",
     "a causal mask": """t = Transpose<perm=[0,2,1]>(x) scores = MatMul(x, t) s = Shape(scores)
         ones = ConstantOfShape<value = float[1] {-99}>(s) mask = Trilu(ones, second)

@@ -138,3 +138,21 @@ def test_a_driver_that_fails_is_an_error_and_the_next_run_starts_again(tmp_path,
     for path, words in (("absent.so", "cannot open"), ("libm.so.6", "VTADeviceAlloc")):
         with pytest.raises(cc.DeviceError, match=f"{words}.*-driver must name a library"):
             cc.compile(layer((1, 4, 4, 16)), f"vta -driver={path}").run(inputs)
+
+
+@slow
+@pytest.mark.parametrize("seed", range(4))
+def test_random_layers_of_real_sizes(vta, seed):
+    rng, graph = np.random.default_rng(seed), cc.Graph()
+    for n in range(6):
+        size, strides, dilations = (
+            tuple(map(int, rng.choice(x, 2))) for x in ([1, 3, 7, 11], [1, 2, 4], [1, 1, 3])
+        )
+        window = ops.Window(size, strides, tuple((taps // 2, taps // 3) for taps in size), dilations)
+        channels, filters = map(int, rng.choice([1, 3, 20, 64, 300], 2))
+        image = (int(rng.integers(1, 3)), *(span + int(rng.integers(30)) for span in window.spans), channels)
+        x = graph.input(f"x{n}", image, str(rng.choice(["int8", "uint8"])))
+        weights = rng.integers(0, 256, (*size, channels, filters)).astype(rng.choice(["int8", "uint8"]))
+        graph.output(f"y{n}", ops.conv(x, weights, window=window, fill=5))
+    module = check_against_definition(graph, {**vta.to_dict(), "min_ops_per_byte": 0})
+    assert module.program.report.history.share == 1

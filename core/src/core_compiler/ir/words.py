@@ -102,8 +102,11 @@ def _fills_words(index: Expr, mask: Expr | None, share: int) -> bool:
 def _packed(value: Expr, share: int) -> Expr:
     """A word of each `share` lanes."""
     bits, value = 32 // share, value.cast(_U32)
-    parts = (shuffle([value], range(n, value.lanes, share)) for n in range(share))
-    return reduce(or_, ((part & 2**bits - 1) << n * bits for n, part in enumerate(parts)))
+    return _merged([part & (1 << bits) - 1 for part in _columns(value, share)], bits)
+
+
+def _merged(parts: Sequence[Expr], bits: int) -> Expr:
+    return reduce(or_, (part << n * bits for n, part in enumerate(parts)))
 
 
 def _packing(source: Buffer, view: Buffer, count: int) -> list[Kernel]:
@@ -133,7 +136,7 @@ def _unpacked(words: Buffer, index: Expr, mask: Expr | None) -> Expr:
         word, place = _read(words, (position / share).cast(_I32), mask), position & share - 1
     else:
         word, place = _read(words, index // share, mask), index % share
-    return word >> place.cast(_U32) * (32 // share)
+    return binary("shr", word, place.cast(_U32) * (32 // share))
 
 
 def _halves_of(index: Expr) -> tuple[Expr, Expr]:
@@ -318,7 +321,7 @@ class _Narrower:
             lanes = (lanes_of(x, n).cast(_U32) for n in range(words[0].lanes) for x in words)
             pieces = join([x >> shift & 2**step - 1 for x in lanes for shift in shifts])
             count = 8 * min(dtype.size, 4) // step
-            whole = reduce(or_, (x << n * step for n, x in enumerate(_columns(pieces, count))))
+            whole = _merged(_columns(pieces, count), step)
             words = _columns(whole, ceil_div(dtype.size, 4))
         if dtype in self.missing:
             return words if dtype.size == 8 else (_wrapped(words[0], dtype),)

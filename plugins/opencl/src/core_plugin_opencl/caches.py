@@ -20,11 +20,11 @@ def lend_a_cache() -> None:
     with suppress(OSError, RuntimeError):
         usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         usual.mkdir(mode=0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=usual).close()
-        return
+        with tempfile.TemporaryFile(dir=usual):
+            return
     if not (folder := cc.cache_folder("drivers")):
         folder, owner = Path(tempfile.mkdtemp()), os.getpid()
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+        atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     before = os.environ.get("XDG_CACHE_HOME")
     os.environ["XDG_CACHE_HOME"] = str(folder)
     try:

@@ -49,5 +49,5 @@ def describe(options: Options) -> cc.Machine:
         registers=255 if info.get("vendor_id") == _NVIDIA else 128,
         warp=warp,
         separate_buffers=True,
-        **{field: limits[name] for field, (name, _) in _LIMITS.items()},
+        **{field: limits[name] for field, (name, _) in _LIMITS.items()},  # type: ignore[arg-type]
     )

@@ -19,7 +19,7 @@ class WebGpuDevice(Device):
 
     def __init__(self, target: cc.Target) -> None:
         super().__init__(target)
-        self.gpu = connect(target.options)  # type: ignore[arg-type]
+        self.gpu = connect(target.options)
         self.description = self.gpu.adapter.summary
         self.emulated = self.gpu.adapter.info["adapter_type"] == "CPU"
         self.most_turns = mesa.MOST_TURNS if "llvmpipe" in self.description else None

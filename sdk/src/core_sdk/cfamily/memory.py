@@ -41,9 +41,10 @@ class Memory(Pieces, ABC):
     def widths(self) -> dict[ir.Buffer, int]:
         """Without pointers, the lanes of each array's elements. No store may write only some of them."""
         widths: dict[ir.Buffer, int] = {}
-        loads = [x for x in self.kernel.exprs if isinstance(x, ir.Load)]
-        for pick, accesses in ((max, [*loads, *self.stores]), (min, self.stores)):
-            for x in accesses:
+        loads = (x for x in self.kernel.exprs if isinstance(x, ir.Load))
+        accesses: list[ir.Load | ir.Store] = [*loads, *self.stores]
+        for pick, some in ((max, accesses), (min, self.stores)):
+            for x in some:
                 run = 1 if x.buffer.scope == "local" else min(self.run(x.buffer, x.index, x.mask), 4)
                 widths[x.buffer] = pick(widths.get(x.buffer, 1), run)
         return widths

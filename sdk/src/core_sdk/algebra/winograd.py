@@ -170,7 +170,7 @@ class Gauge:
     ) -> None:
         self.k, self.w, self.scales, self.corner, self.size = k, w, scales, corner, size
         window, places = w.attrs["window"], []
-        axes = zip(corner[1:], size, w.inputs[0].shape[1:3], window.pads, window.dilations, strict=True)
+        axes = zip(corner[1:], size, w.live.inputs[0].shape[1:3], window.pads, window.dilations, strict=True)
         for start, side, extent, (before, _), dilation in axes:
             last = (extent - 1 + before - start) // dilation  # one beyond the image gives way to its edge
             places.append([k.let(ir.minimum(last, n)) for n in self._witnesses(side)])
@@ -193,7 +193,7 @@ class Gauge:
 
     def transform(self, channel: Expr) -> Grid:
         k, (height, width) = self.k, self.size
-        peaks = []
+        peaks: list[Expr] = []
 
         def down(column: Sequence[Expr]) -> list[Expr]:
             column = list(map(k.let, column))

@@ -23,7 +23,7 @@ from core_compiler.ir import Expr, Index
 
 from ..algebra import winograd as algebra
 from ..algebra.contraction import Contraction
-from .panels import Panels, Problem
+from .panels import Operands, Panels
 from .tile import BYTES_PER_CYCLE, Dot, Tile, cover_cycles, tile_shapes
 from .vectors import balanced
 
@@ -41,10 +41,15 @@ def _dot(w: cc.Workload) -> tuple[Dot, cc.DType]:
     return Dot.plain(w.target.machine, w.dtype), w.dtype
 
 
-def _counts(w: cc.Workload, *size: int) -> cc.Shape:
+def _likely(w: cc.Workload) -> cc.Shape:
+    """The shape to plan for. A free size's bound is up to several times what it has been given."""
+    return tuple(ceil_div(2 * cc.bound(n), 5) if cc.is_free(n) else n for n in w.live.shape)
+
+
+def _counts(w: cc.Workload, shape: cc.Shape, *size: int) -> cc.Shape:
     """How many tiles there are along the batch, the height and the width."""
-    axes = zip(w.shape[1:3], w.attrs["window"].dilations, size, strict=True)
-    return w.shape[0], *(min(d, n) * ceil_div(n, d * side) for n, d, side in axes)
+    axes = zip(shape[1:3], w.attrs["window"].dilations, size, strict=True)
+    return shape[0], *(min(d, cc.bound(n)) * ceil_div(n, d * side) for n, d, side in axes)
 
 
 def _estimates(w: cc.Workload) -> list[tuple[float, int, int, int, int]]:
@@ -53,7 +58,7 @@ def _estimates(w: cc.Workload) -> list[tuple[float, int, int, int, int]]:
     vectors, found = ceil_div(filters, dot.lanes), []
     # Larger tiles magnify the rounding of their operands more than a half type can bear.
     for height, width in _SIZES[:1] if operand.is_half else _SIZES:
-        tiles, positions = math.prod(_counts(w, height, width)), (height + 2) * (width + 2)
+        tiles, positions = math.prod(_counts(w, _likely(w), height, width)), (height + 2) * (width + 2)
         fetching = positions * channels * filters * operand.size / BYTES_PER_CYCLE
         transforms = tiles * positions * (channels / dot.lanes + vectors) * (1.5 + positions / 24)
         shapes = tile_shapes(w.target.machine, tiles, vectors)
@@ -75,7 +80,7 @@ def check(w: cc.Workload) -> str | None:
     (dot, _), (channels, filters) = _dot(w), weights.shape[2:]
     if dot.lanes < 4 or channels < dot.lanes:
         return "the channels do not fill a vector"
-    pixels, vectors = math.prod(w.shape[:3]), ceil_div(filters, dot.lanes)
+    pixels, vectors = math.prod(_likely(w)[:3]), ceil_div(filters, dot.lanes)
     step = min(cover_cycles(pixels, vectors, x) for x in tile_shapes(w.target.machine, pixels, vectors))
     if _estimates(w)[0][0] > max(9 * channels / dot.group * step, weights.nbytes / BYTES_PER_CYCLE):
         return "the transforms and larger weights would cost more than they save"
@@ -85,7 +90,7 @@ def check(w: cc.Workload) -> str | None:
 def space(w: cc.Workload) -> Iterator[cc.Config]:
     machine, (channels, filters), lanes = w.target.machine, w.inputs[1].shape[2:], _dot(w)[0].lanes
     for _, height, width, rows, vectors in _estimates(w):
-        tiles = math.prod(_counts(w, height, width))
+        tiles = math.prod(_counts(w, _likely(w), height, width))
         groups, panels = ceil_div(tiles, rows), ceil_div(filters, vectors * lanes)
         row_bytes = rows * (height + 2) * (width + 2) * 4
         prefer_fused = tiles >= max(filters // 2, 12 * machine.cores)
@@ -116,36 +121,36 @@ def winograd(
 ) -> None:
     """Image tiles are `height` x `width`. A block is `block` register tiles of `rows` image tiles."""
     weights, window, (dot, operand) = w.inputs[1], w.attrs["window"], _dot(w)
-    (channels, filters), lanes, counts = weights.shape[2:], dot.lanes, _counts(w, height, width)
+    (channels, filters), lanes, counts = weights.shape[2:], dot.lanes, _counts(w, w.live.shape, height, width)
     positions, tiles, held = (height + 2) * (width + 2), math.prod(counts), block * rows
-    groups, zero = ceil_div(tiles, rows), ir.as_expr(0)
+    groups, zero, room = ceil_div(tiles, rows), ir.as_expr(0), cc.bound(tiles)
 
     # An odd number of cache lines to a position keeps the positions out of each other's cache sets.
     line = 64 // operand.size
-    shape = (positions, (ceil_div((held if fused else tiles) * channels, line) | 1) * line)
+    shape = (positions, (ceil_div((held if fused else room) * channels, line) | 1) * line)
     inputs = ir.Buffer("inputs", shape, operand, "local" if fused else "global")
-    even = ir.Buffer("even", (held if fused else tiles,), "uint8", inputs.scope)
+    even = ir.Buffer("even", (held if fused else room,), "uint8", inputs.scope)
     scales = algebra.channel_scales(weights)
     spectrum = algebra.transformed_weights(weights, height, width)
     product = Contraction(  # the positions are the chunks of one long sum, each finished by itself
         batch=1,
-        rows=tiles,
+        rows=room,
         columns=filters,
         depth=(positions * channels,),
         left=lambda _, slot, r: inputs[r[0] // channels, slot * channels + r[0] % channels],
         right=lambda _, r, f: spectrum[r[0] // channels, r[0] % channels, f].cast(operand),
         place=lambda _, tile, f: (tile, f),
     )
-    panels = Panels(k, w.target.machine, Problem(product, dot, None), vectors, positions)
+    panels = Panels(k, w.target.machine, Operands(product, dot, None), vectors, positions)
 
     def under_tap(_: Expr, pixel: Expr, r: Index) -> Expr:
-        slot, i, j = ir.unravel(pixel, (tiles, height, width))
+        slot, i, j = ir.unravel(pixel, (room, height, width))
         return inputs[(i + r[0]) * (width + 2) + j + r[1], slot * channels + r[2]]
 
     plain = replace(
         product, depth=(3, 3, channels), left=under_tap, right=lambda _, r, f: weights[(*r, f)].cast(operand)
     )
-    taps = Panels(k, w.target.machine, Problem(plain, dot, None), vectors)
+    taps = Panels(k, w.target.machine, Operands(plain, dot, None), vectors)
 
     def corner(tile: Expr) -> tuple[Expr, ...]:
         image, *place = ir.unravel(tile, counts)
@@ -161,10 +166,10 @@ def winograd(
         levels = [k.let(ir.fold_lanes(algebra.greater, level)) for level in gauge.levels]
         k.store(even, slot, algebra.is_even(levels, _CONTRAST).cast(even.dtype))
         with k.when(even[slot].eq(0)):
-            for p in k.range(positions):
+            for i, j in k.nest(height + 2, width + 2):
                 for c in k.vectors(channels, lanes):
-                    value = gauge.read(ir.unravel(p, (height + 2, width + 2)), c)
-                    k.store(inputs, (p, slot * channels + c), value.cast(operand))
+                    value = gauge.read((i, j), c)
+                    k.store(inputs, (i * (width + 2) + j, slot * channels + c), value.cast(operand))
 
     def store(tile: Expr, i: Expr | int, j: Expr | int, f: Expr, value: Expr) -> None:
         (image, top, left), (down, across) = corner(tile), window.dilations
@@ -179,25 +184,27 @@ def winograd(
 
     def sum_directly(number: Expr, slot: Expr, n: Expr, columns: int) -> None:
         run = max(count for count in range(1, rows + 1) if width % count == 0)
-        for i, start in k.nest(height, width // run):
+        for row, start in k.nest(height, width // run):
             tile, sums = Tile(k, dot, run, ceil_div(columns, lanes)), k.local((run, taps.width), w.dtype)
-            taps.accumulate(tile, zero, (slot * height + i) * width + start * run, n, zero)
+            taps.accumulate(tile, zero, (slot * height + row) * width + start * run, n, zero)
             for j, vector, total in tile:
                 k.store(sums, (j, vector * lanes + ir.lane(lanes)), total)
-            for j in k.range(run):
+            for step in k.range(run):
                 for f in k.vectors(columns, lanes):
-                    store(number, i, start * run + j, n + f, sums[j, f])
+                    store(number, row, start * run + step, n + f, sums[step, f])
 
     def tiles_of(part: Expr) -> Iterator[tuple[Expr, Expr]]:
         for slot in k.range(ir.minimum(tiles - part * held, held)):
-            yield k.assume(part * held + slot, 0, tiles - 1), slot
+            yield k.assume(part * held + slot, 0, room - 1), slot
 
     def one_panel(part: Expr, panel: Expr) -> None:
         products = k.local((held, positions, panels.width), w.dtype)
         for n, columns in k.tile(panel, filters, panels.width):
             for p in k.range(positions):
                 for turn in k.range(ir.minimum(groups - part * block, block)):
-                    for m, tall in k.tile(k.assume(part * block + turn, 0, groups - 1), tiles, rows):
+                    for m, tall in k.tile(
+                        k.assume(part * block + turn, 0, cc.bound(groups) - 1), tiles, rows
+                    ):
                         tile = Tile(k, dot, tall, ceil_div(columns, lanes))
                         panels.accumulate(tile, zero, turn * rows if fused else m, n, p, (turn, block))
                         for i, j, total in tile:

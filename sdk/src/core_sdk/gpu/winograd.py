@@ -63,7 +63,7 @@ def transformed(
     Each tile of `size` x `size` outputs takes (size + 2) ** 2 products for each channel. The last
     kernel sums a tile directly if the first has found its inputs uneven.
     """
-    span, tiles = size + 2, _tiles(w, size)
+    span, tiles = size + 2, _tiles(w.live, size)
     count, channels, filters = math.prod(tiles), w.inputs[0].shape[-1], w.shape[-1]
     most = min(w.target.machine.default_threads, w.target.machine.max_threads)
     threads = 1 << (most.bit_length() - 1)
@@ -80,7 +80,7 @@ def transformed(
 
     for block, thread in k.grid(ceil_div(count * teams * team, threads), threads):
         number = block * (threads // team) + thread // team
-        tile, part = ir.unravel(k.let(ir.minimum(number, count * teams - 1)), (count, teams))
+        tile, part = ir.unravel(k.let(ir.minimum(number, cc.bound(count) * teams - 1)), levels.shape[:2])
         channel = part * team + thread % team
         gauge = winograd.Gauge(k, w, scales, corner(tile), (size, size))
         with k.when((number < count * teams) & (channel < channels)):
@@ -92,7 +92,8 @@ def transformed(
             for n, level in enumerate(found):
                 k.store(levels, (tile, part, n), level)
 
-    multiply(Contraction.matmul(inputs, weights), products)
+    live = cc.Compute((span * span, count, channels), lambda *i: inputs[i]) if cc.is_free(count) else inputs
+    multiply(Contraction.matmul(live, weights), products)
 
     for tile, f in spread(k, (count, filters), threads):
         patch = [[k.let(products[i * span + j, tile, f]) for j in range(span)] for i in range(span)]

@@ -1,4 +1,4 @@
-"""The ops that are written as loop IR: scan, sort, scatter and suppression."""
+"""The ops that are written as loop IR: scan, sort, scatter, suppression and RoiAlign."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,6 +8,8 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import Shape, ops
 
+from ..algebra.regions import roi_align
+from ..algebra.suppression import select_boxes
 from .case import Case, Draw
 
 
@@ -35,9 +37,27 @@ def _suppress(d: Draw) -> cc.Value:
     return ops.suppress(boxes, counts, overlap, limit=9)
 
 
+def _select(d: Draw) -> cc.Value:
+    corner, extent = d.array((2, 75, 2), "int32", (0, 30)), d.array((2, 75, 2), "int32", (2, 9))
+    boxes = np.concatenate([corner, corner + extent], axis=2).astype(np.float32)
+    scores = d.array((2, 2, 75), "int32", (0, 40)).astype(np.float32)  # with ties
+    scores[0, 1, :70] = np.nan
+    floor, overlap, most = (d.given(np.array(x)) for x in (np.float32(9), np.float32(0.3137), 35))
+    return select_boxes(d.given(boxes), d.given(scores), floor, overlap, most, limit=37)
+
+
+def _align(kind: str, channels: int, d: Draw) -> cc.Value:
+    """Positions are exact in binary, so that none is a close call at an edge."""
+    starts, steps = (d.array((5, 2), "int32", span).astype(np.float32) / 4 for span in ((-9, 20), (1, 9)))
+    counts = np.array([[1, 1], [2, 4], [4, 1], [0, 2], [2, 2]], np.float32)
+    x, images = d.input((2, 7, 9, channels), "float32"), d.input((5,), "int64", (0, 1))
+    return roi_align(x, *map(d.given, (starts, steps, counts)), images, bins=(2, 3), kind=kind)
+
+
 def cases() -> Iterator[Case]:
     yield Case("scan.sum", partial(_scan, "sum", (3, 67), 1, "float32"))
     yield Case("scan.max-int32", partial(_scan, "max", (13, 19), 0, "int32"))
+    yield Case("scan.rows", partial(_scan, "sum", (19, 37), 1, "float32"))
     yield Case("scan.prod", partial(_scan, "prod", (2, 7, 5), 1, "float32"), thorough=True)
     yield Case("scan.long", partial(_scan, "sum", (4099,), 0, "int64"), thorough=True)
     yield Case("argsort.top", partial(_sort, 37, 5, "float32"))
@@ -48,3 +68,6 @@ def cases() -> Iterator[Case]:
     yield Case("scatter.sum-int32", partial(_scatter, "sum", 1, "int32"))
     yield Case("scatter.max", partial(_scatter, "max", 5, "float32"), thorough=True)
     yield Case("suppress.boxes", _suppress)
+    yield Case("suppress.scores", _select)
+    yield Case("roi_align.mean", partial(_align, "mean", 19))
+    yield Case("roi_align.max", partial(_align, "max", 131), thorough=True)

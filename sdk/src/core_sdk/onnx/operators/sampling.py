@@ -9,6 +9,7 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import DType, Value, ops
 
+from ...algebra import regions
 from .. import tensors as t
 from ..ranges import as_real, saturated
 from ..scope import Call
@@ -93,39 +94,17 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Value:
-    """Points are [roi, row, column, sample's row, sample's column]."""
     n.require(t.between(images, 0, x.shape[0] - 1), "a batch index is out of range")
-    shift = 0.5 if coordinate_transformation_mode == "half_pixel" else 0
-    corners = t.reshape(rois * spatial_scale - shift, (-1, 1, 1, 1, 1, 4))
-    axes = []
-    for first, bins in ((1, output_height), (0, output_width)):
-        start = t.at(corners, -1, first)
-        length = t.at(corners, -1, first + 2) - start
-        step = (length if shift else ops.maximum(length, 1)) / bins
-        count = t.full((), sampling_ratio, x.dtype) if sampling_ratio > 0 else ops.ceil(step)
-        axes.append((start, step, count, bins))
-    most = sampling_ratio
-    if most <= 0:  # the next power of two, so that few sizes are compiled
-        greatest = t.reduce(ops.maximum(axes[0][2], axes[1][2]), "max", 0)
-        powers = t.along(2.0 ** np.arange(11), 0, 5, x.dtype)
-        most = 1 << n.number(t.reduce(t.cast(ops.less(powers, greatest), DType.INT32), "sum", 0))
-        t.expect(most < 2048, "a region needs over 1024 samples along each side of a bin")
-    taps, used, total = [], [], t.full((), 1, x.dtype)
-    for axis, (start, step, count, bins) in enumerate(axes):
-        extent, sample = x.shape[2 + axis], t.along(np.arange(most), 3 + axis, 5, x.dtype)
-        position = start + t.along(np.arange(bins), 1 + axis, 5, x.dtype) * step
-        position += (sample + 0.5) * step / count
-        places, weights = _taps(t.clip(position, 0, extent - 1), "linear")
-        near = t.unsqueeze(t.between(position, -1, extent), -1)
-        taps.append(Taps(ops.where(near, ops.minimum(places, extent - 1), -1), weights))
-        used.append(ops.less(sample, count))
-        total *= ops.maximum(count, 0)
-    terms = _sample(channels_last(x), t.reshape(images, (-1, 1, 1, 1, 1)), taps)
-    counted, total = t.unsqueeze(t.all_of(*used), -3, -2, -1), t.reshape(total, (-1, 1, 1, 1))
-    if mode == "avg":
-        return channels_first(_summed(ops.where(counted, terms, 0), 4) / ops.maximum(total, 1))
-    peak = t.squeeze(t.reduce(ops.where(counted, terms, -math.inf), "max", 3, 4, 5, 6), 3, 4, 5, 6)
-    return channels_first(ops.where(ops.equal(total, 0), 0, peak))
+    shift, bins = 0.5 if coordinate_transformation_mode == "half_pixel" else 0, (output_height, output_width)
+    starts, ends = (t.flip(corner, 1) for corner in t.chunks(rois * spatial_scale - shift, 1, 2))
+    steps = (ends - starts if shift else ops.maximum(ends - starts, 1)) / cc.constant(bins, x.dtype)
+    counts = t.full(steps.shape, sampling_ratio, x.dtype) if sampling_ratio > 0 else ops.ceil(steps)
+    problem = f"a region needs over {regions.MOST_SAMPLES} samples along a side of a bin"
+    n.require(ops.invert(ops.less(regions.MOST_SAMPLES, counts)), problem)
+    kind = {"avg": "mean", "max": "max"}[mode]
+    return channels_first(
+        regions.roi_align(channels_last(x), starts, steps, counts, images, bins=bins, kind=kind)
+    )
 
 
 @operator("DeformConv", wide=True)

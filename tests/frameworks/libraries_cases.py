@@ -1,4 +1,4 @@
-"""Libraries that were written for ONNX Runtime, unmodified, with our session. `make test-libraries` runs these."""
+"""Libraries written for ONNX Runtime, unmodified, with our session. `make test-libraries` runs these."""
 
 from pathlib import Path
 

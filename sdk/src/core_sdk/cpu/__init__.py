@@ -2,7 +2,7 @@
 
 import core_compiler as cc
 
-from . import attention, bottleneck, depthwise, packed, product, rows, vectors, winograd
+from . import attention, bottleneck, depthwise, packed, pools, procedures, product, rows, vectors, winograd
 from .signs import match_signs
 from .tile import Dot, Tile, dot_intrinsic
 from .transposes import detach_transposes
@@ -19,6 +19,11 @@ STRATEGIES = [
     cc.Strategy("attention", "cpu", attention.attention, check=attention.check),
     cc.Strategy("softmax", "cpu", rows.softmax, check=rows.check),
     cc.Strategy("normalize", "cpu", rows.normalize, check=rows.check),
+    cc.Strategy("pool", "cpu", pools.separable, check=pools.check),
+    cc.Strategy("scan", "cpu", procedures.scan, check=procedures.check_scan),
+    cc.Strategy("argsort", "cpu", procedures.top, check=procedures.check_top),
+    cc.Strategy("select_boxes", "cpu", procedures.select_boxes),
+    cc.Strategy("roi_align", "cpu", procedures.roi_align),
     cc.Strategy("concat", "cpu", vectors.concat),
     cc.Strategy(cc.ANY_OP, "cpu", vectors.vectors, priority=-10, check=vectors.has_formula),
 ]

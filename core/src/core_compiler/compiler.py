@@ -12,10 +12,12 @@ from typing import TypeAlias, get_args
 
 from .errors import InputError, ModelError, suggest
 from .graph.graph import Graph
+from .graph.tracing import Traceable
 from .lowering.pipeline import Chooser, Lowering, optimize
 from .lowering.placement import lowered
 from .lowering.planning import pack_and_discard
 from .lowering.records import chooser
+from .lowering.sharing import POOL
 from .lowering.specialising import Specialiser
 from .lowering.variants import PinnedError, Variants
 from .plugins.backend import Frontend, Precision
@@ -74,13 +76,16 @@ def _compile(
         choose = recorded = chooser(Path(records), target)
         key = key and (*key, recorded.digest)
     entry = key and cache.entry(*key)
+    shared = isinstance(model, Traceable)  # a part of a model, whose other parts may have the same weights
     if entry and (program := cache.fetch(entry)):
-        return Module(program, target, remote)
+        return Module(POOL.adopt(program) if shared else program, target, remote)
     source = _open(model, *sizes, target.registry, min(_BUDGET, target.machine.max_buffer_bytes // 4))
     if isinstance(source, Graph):
         # Packing empties this copy, which frees each weight that the caller does not hold.
         source = optimize(source, target, precision).copy()
-        program = lowered(source, target, precision, choose).build(pack=pack_and_discard)
+        program = lowered(source, target, precision, choose).build(
+            pack=POOL.pack if shared else pack_and_discard
+        )
         if entry:
             cache.keep(entry, program)
         return Module(program, target, remote)

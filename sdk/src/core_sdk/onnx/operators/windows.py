@@ -127,7 +127,7 @@ def conv_transpose(
     return channels_first(t.select(y, crop))
 
 
-def _ceiled(window: ops.Window, spatial: cc.Shape, ceil_mode: int) -> ops.Window:
+def ceiled(window: ops.Window, spatial: cc.Shape, ceil_mode: int) -> ops.Window:
     """Pads for a last, partial window, unless that would start in the trailing padding."""
     if not ceil_mode:
         return window
@@ -140,12 +140,12 @@ def _ceiled(window: ops.Window, spatial: cc.Shape, ceil_mode: int) -> ops.Window
     return replace(window, pads=tuple(pads))
 
 
-def _pool(x: Value, window: ops.Window, kind: str) -> Value:
+def pool(x: Value, window: ops.Window, kind: str) -> Value:
     x, window = _padded(x, window, x.dtype.limits[0] if kind == "max" else 0)
     return channels_first(ops.pool(x, window=window, kind=kind))
 
 
-def _taps(window: ops.Window, spatial: cc.Shape) -> list[cc.Array]:
+def taps_of(window: ops.Window, spatial: cc.Shape) -> list[cc.Array]:
     """For each axis, the input position under each [place, tap]."""
     output = window.output(spatial)
     axes = zip(output, window.size, window.strides, window.dilations, window.pads, strict=True)
@@ -157,7 +157,7 @@ def _sources(window: ops.Window, spatial: cc.Shape) -> tuple[cc.Array, cc.Array]
     rank = len(spatial)
     taps = [
         tap.reshape([tap.shape[a // rank] if a % rank == axis else 1 for a in range(2 * rank)])
-        for axis, tap in enumerate(_taps(window, spatial))
+        for axis, tap in enumerate(taps_of(window, spatial))
     ]
     inside = math.prod((tap >= 0) & (tap < size) for tap, size in zip(taps, spatial, strict=True))
     return np.ravel_multi_index(taps, spatial, mode="clip"), np.asarray(inside, bool)
@@ -180,8 +180,8 @@ def max_pool(
     n: Call, x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **attrs: Any
 ) -> tuple[Value, ...]:
     spatial = x.shape[2:]
-    window = _ceiled(window_of(spatial, **attrs), spatial, ceil_mode)
-    y = t.cast(_pool(x, window, "max"), x.dtype)
+    window = ceiled(window_of(spatial, **attrs), spatial, ceil_mode)
+    y = t.cast(pool(x, window, "max"), x.dtype)
     if not any(n.node.outputs[1:]):
         return (y,)
     # Each window's first greatest element, as a flat position in its plane.
@@ -203,14 +203,14 @@ def max_pool(
 def average_pool(n: Call, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **attrs: Any) -> Value:
     spatial = x.shape[2:]
     stated = window_of(spatial, **attrs)
-    window = _ceiled(stated, spatial, ceil_mode)
+    window = ceiled(stated, spatial, ceil_mode)
     if count_include_pad and max(window.dilations) > 1:
         t.expect(
             window.output(spatial) == stated.output(spatial),
             "ONNX does not say what divides a dilated window that overhangs the padding, and its "
             "runtimes disagree; clear ceil_mode or count_include_pad",
         )
-    y, counts = _pool(x, window, "sum"), cc.constant(1, DType.INT32)
+    y, counts = pool(x, window, "sum"), cc.constant(1, DType.INT32)
     for axis, extent in enumerate(spatial):
         (before, after), size, stride = window.pads[axis], window.size[axis], window.strides[axis]
         spare = stated.pads[axis] if count_include_pad else (0, 0)
@@ -226,8 +226,8 @@ def average_pool(n: Call, x: Value, *, ceil_mode: int = 0, count_include_pad: in
 
 @operator("LpPool", wide=True)
 def lp_pool(n: Call, x: Value, *, p: int, ceil_mode: int = 0, **attrs: Any) -> Value:
-    window = _ceiled(window_of(x.shape[2:], **attrs), x.shape[2:], ceil_mode)
-    return ops.power(_pool(ops.power(ops.absolute(x), p), window, "sum"), 1 / p)
+    window = ceiled(window_of(x.shape[2:], **attrs), x.shape[2:], ceil_mode)
+    return ops.power(pool(ops.power(ops.absolute(x), p), window, "sum"), 1 / p)
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", wide=True)

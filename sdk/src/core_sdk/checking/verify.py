@@ -179,7 +179,8 @@ def _first_divergence(probe: Probe) -> Divergence | None:
         error = relative_error(probe.array(group.root), right)
         # A requantised result is off by one wherever rounding is a close call.
         dtypes = [value.dtype for value in (*group.inputs, *group.members)]
-        allowed = 1e-2 if group.root.dtype.size == 1 else _tolerance(dtypes)
+        rounds = group.root.dtype.size == 1 or any(member.op is cc.ops.rint for member in group.members)
+        allowed = max(1e-2 * rounds, _tolerance(dtypes))
         if group in overruns or error > allowed:
             missed = np.count_nonzero(probe.untouched(group.root))
             problem = f"{missed} elements were never written" if error == np.inf and missed else None

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TypeAlias, get_args
+from typing import Any, TypeAlias, get_args
 
 from .errors import InputError, ModelError, suggest
 from .graph.graph import Graph
@@ -20,6 +20,7 @@ from .lowering.records import chooser
 from .lowering.sharing import POOL
 from .lowering.specialising import Specialiser
 from .lowering.variants import PinnedError, Variants
+from .overriding import Overrides
 from .plugins.backend import Frontend, Precision
 from .plugins.offload import host_of
 from .plugins.registry import Registry
@@ -57,13 +58,27 @@ def compile(
     """
     target = Target.parse(target, registry)
     _check_precision(precision)
-    module = _compile(model, target, (_checked(shapes), _checked(limits)), precision, remote, records, choose)
+    sizes = _checked(shapes), _checked(limits)
+    frontend = None if isinstance(model, Graph) else frontend_for(model, target.registry)
+    content = frontend.digest(model) if frontend else None
+    key = None if choose else _cache_key(content, target, sizes, precision)
+    module = _compile(model, key, target, sizes, precision, remote, records, choose)
+    if frontend and frontend.has_defaults(model):
+        options: Any = dict(
+            limits=sizes[1], precision=precision, remote=remote, records=records, choose=choose
+        )
+        model = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
+        module.overrides = Overrides(
+            lambda given: compile(model, target, shapes={**sizes[0], **given}, **options),
+            lambda: frontend.digest(model) == content,
+        )
     module.sources = tuple(Path(x).absolute() for x in (model, records) if isinstance(x, str | os.PathLike))
     return module
 
 
 def _compile(
     model: object,
+    key: tuple[object, ...] | None,
     target: Target,
     sizes: tuple[Sizes, Sizes],
     precision: Precision | None,
@@ -71,7 +86,6 @@ def _compile(
     records: str | os.PathLike[str] | None,
     choose: Chooser | None,
 ) -> Module:
-    key = None if choose else _cache_key(model, target, sizes, precision)
     if records is not None and choose is None:
         choose = recorded = chooser(Path(records), target)
         key = key and (*key, recorded.digest)
@@ -167,11 +181,9 @@ def _open(model: object, shapes: Sizes, limits: Sizes, registry: Registry, budge
 
 
 def _cache_key(
-    model: object, target: Target, sizes: tuple[Sizes, Sizes], precision: Precision | None
+    content: str | None, target: Target, sizes: tuple[Sizes, Sizes], precision: Precision | None
 ) -> tuple[object, ...] | None:
-    if isinstance(model, Graph) or not (code := target.registry.fingerprint):
-        return None
-    if not (content := frontend_for(model, target.registry).digest(model)):
+    if not content or not (code := target.registry.fingerprint):
         return None
     facts = [fact for x in (target, host_of(target)) if x for fact in asdict(x.machine).items()]
     machines = [(k, sorted(v) if isinstance(v, frozenset) else v) for k, v in facts]

@@ -36,6 +36,13 @@ class Frontend(ABC):
     def read(self, model: object, shapes: Mapping[str, Shape]) -> Graph | Traceable:
         """The graph with the given shapes for its inputs, or a model to trace once more is known."""
 
+    def has_defaults(self, model: object) -> bool:
+        """Whether it may have constants that `read` makes inputs when `shapes` names them.
+
+        Its module then holds on to `model`, to compile it again if a run is given one.
+        """
+        return False
+
     def digest(self, model: object) -> str | None:
         """A hash of the model's whole content, which lets compiled code be cached."""
         return None

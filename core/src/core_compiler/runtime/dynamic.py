@@ -24,6 +24,7 @@ from .free import OutgrownError, UnmetError
 from .module import REMEMBERED, Module, converted, misnamed, realigned
 from .program import Program, TensorSpec
 from .routes import Parameter, Result, Route, Segment, Shapes, Variant, free_shapes, part_name, with_shapes
+from .seeds import Seeds, is_seed
 from .storage import Flow, write_module
 
 _EXPLORED = 24
@@ -71,6 +72,7 @@ class DynamicModule(Module):
         self.target, self.remote, self.source = target, remote, source
         self.parameters, self._outputs = flow.inputs, flow.outputs
         self._names = [x.name for x in self.parameters]
+        self._seeds = Seeds() if any(map(is_seed, self.parameters)) else None
         self._device = None
         self._lock, self._compiling = Lock(), Lock()
         self._segments = OrderedDict(
@@ -92,13 +94,15 @@ class DynamicModule(Module):
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """A size that is free is -1. Once it has a limit, that is in `sizes`."""
-        specs = map(_spec, self.parameters)
-        if not (variants := [x for x in list(self._variants.values()) if x.ranges]):
-            return tuple(specs)
-        return tuple(
-            replace(spec, sizes=tuple(map(variants[-1].size, shape))) if shape and not x.sequence else spec
-            for x, spec, shape in zip(self.parameters, specs, variants[-1].shapes, strict=True)
-        )
+        specs = list(map(_spec, self.parameters))
+        if variants := [x for x in list(self._variants.values()) if x.ranges]:
+            specs = [
+                replace(spec, sizes=tuple(map(variants[-1].size, shape)))
+                if shape and not x.sequence
+                else spec
+                for x, spec, shape in zip(self.parameters, specs, variants[-1].shapes, strict=True)
+            ]
+        return tuple(spec for spec in specs if not is_seed(spec))
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -117,7 +121,7 @@ class DynamicModule(Module):
     def arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
         return self._only.arguments(inputs)
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def _run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """As `Module.run`. A sequence is a list of arrays, and an absent optional is None."""
         key = (
             tuple([getattr(inputs.get(x), "shape", None) for x in self._names])
@@ -182,7 +186,7 @@ class DynamicModule(Module):
         while True:
             segment, module = self._segment(route)
             if module:
-                names = [x.name for x in module.inputs]
+                names = [name for _, name, *_ in module._expected]
                 results = module.run_sized({name: registers[name] for name in names}, sizes)
                 registers.update(zip((x.name for x in module.outputs), results, strict=True))
                 if key and segment.is_whole and len(route) == 1 and names == self._names and None not in key:

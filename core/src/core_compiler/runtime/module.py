@@ -21,10 +21,15 @@ from . import regions
 from .constants import copied
 from .free import Sizing
 from .program import Program, TensorSpec
+from .seeds import SEED, Seeds, is_seed
 from .storage import write_program
 
 REMEMBERED = 4096
 """How many sets of input shapes a module keeps its findings for."""
+
+
+class _UnknownNameError(InputError):
+    """An array for an input that the module does not have."""
 
 
 class Module:
@@ -32,6 +37,8 @@ class Module:
 
     sources: tuple[Path, ...] = ()
     """The files that it was compiled from, which `save` will not replace."""
+    overrides: Callable[[Mapping[str, Shape]], Module | None] | None = None
+    """Gives the module that takes further inputs of these shapes, if the model has defaults for them."""
     _open: Callable[[], Device] | None = None
     _executable: Executable | None = None
 
@@ -52,6 +59,7 @@ class Module:
         plan = program.plan
         taken = plan.inputs[: len(plan.inputs) - bool(plan.given)]
         self._expected = [(x, x.name, None if x.sizes else x.shape, x.dtype.numpy) for x in taken]
+        self._seeds = Seeds() if any(map(is_seed, taken)) else None
         self._free = bool(plan.given or plan.counted)
         self._sizings: dict[tuple[Shape, ...], Sizing] = {}
 
@@ -66,7 +74,7 @@ class Module:
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """A size that is free is -1."""
-        return tuple(_shown(spec) for spec, *_ in self._expected)
+        return tuple(_shown(spec) for spec, *_ in self._expected if not is_seed(spec))
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -91,6 +99,16 @@ class Module:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
         """New arrays for the outputs, in the model's order."""
+        try:
+            return self._run(self._seeds.complete(inputs) if self._seeds else inputs)
+        except _UnknownNameError:
+            names = {SEED, *(x.name for x in self.inputs)}
+            others = {name: np.shape(x) for name, x in inputs.items() if name not in names}
+            if not (module := self.overrides and others and self.overrides(others)):
+                raise
+        return module.run(inputs)
+
+    def _run(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
         if self._free:
             return self.run_sized(inputs)
         outputs = (self._executable or self.executable).run(self._arrays(inputs))
@@ -115,7 +133,7 @@ class Module:
 
     def arguments(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
         """The inputs, checked, as `Executable.run` takes them."""
-        arrays = self._arrays(inputs)
+        arrays = self._arrays(self._seeds.complete(inputs) if self._seeds else inputs)
         if not self._free:
             return arrays
         given = arrays + self._sizing(arrays, None).given
@@ -152,9 +170,9 @@ class Module:
                 flags = array.flags
                 arrays.append(array if flags.c_contiguous and flags.aligned else array.copy())
         except (KeyError, TypeError, IndexError):
-            raise misnamed(inputs, [spec.name for spec in self.inputs]) from None
+            raise misnamed(inputs, [name for _, name, *_ in self._expected]) from None
         if len(inputs) != len(arrays):
-            raise misnamed(inputs, [spec.name for spec in self.inputs])
+            raise misnamed(inputs, [name for _, name, *_ in self._expected])
         return arrays
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -190,7 +208,7 @@ def misnamed(inputs: object, names: Sequence[str]) -> InputError:
         return InputError(f"run() takes a dict of arrays with the keys {names}, not {type(inputs).__name__}")
     for name in inputs:
         if name not in names:
-            return InputError(f"the model has no input {name!r}. {suggest(str(name), names)}")
+            return _UnknownNameError(f"the model has no input {name!r}. {suggest(str(name), names)}")
     return InputError(f"no array was given for {', '.join(repr(n) for n in names if n not in inputs)}")
 
 
@@ -203,6 +221,8 @@ def converted(name: str, dtype: DType, value: ArrayLike) -> Array:
         plain = isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
         if plain and (dtype.is_float or array.dtype.kind in "biu" or not array.size):
             array = np.asarray(value, dtype.numpy)
+        elif array.itemsize == 1 and array.dtype.kind not in "biu" and np.can_cast(array.dtype, dtype.numpy):
+            array = array.astype(dtype.numpy)  # a type that only stores, such as float8 or int4
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise InputError(f"input {name!r} is not an array of {dtype}: {error}") from None
     if array.dtype.name != dtype:

@@ -6,7 +6,7 @@ TORCH := torch==2.13.0 transformers
 # The tests start hundreds of Pythons, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-torch-slow test-tensorflow lint docs bench wheels setup
+.PHONY: demo test test-slow test-torch test-torch-slow test-tensorflow test-libraries lint docs bench wheels setup
 
 demo: setup
 	$(BIN)/sdk demo
@@ -14,14 +14,19 @@ demo: setup
 test: lint test-torch
 	$(BIN)/pytest -n auto
 
-test-slow: setup test-torch test-torch-slow test-tensorflow
+# MXNet's last release needs a NumPy that needs Python 3.11.
+test-slow: setup test-torch test-torch-slow test-tensorflow test-libraries
 	.venv-torch/bin/pip install --quiet $(TORCH)
-	EXPORT_PYTHON=$(CURDIR)/.venv-torch/bin/python $(BIN)/pytest -n auto -m slow
+	$(UV) venv --allow-existing --python 3.11 .venv-mxnet
+	$(UV) pip install --python .venv-mxnet mxnet==1.9.1 'numpy<1.24'
+	EXPORT_PYTHON=$(CURDIR)/.venv-torch/bin/python MXNET_PYTHON=$(CURDIR)/.venv-mxnet/bin/python \
+		$(BIN)/pytest -n auto -m slow
 
 # The frameworks are gigabytes each, so they stay out of uv.lock and .venv.
 test-torch: FRAMEWORK := torch==2.13.0
 test-tensorflow: FRAMEWORK := tensorflow-cpu tf2onnx
-test-torch test-tensorflow: test-%:
+test-libraries: FRAMEWORK := magika rapidocr-onnxruntime
+test-torch test-tensorflow test-libraries: test-%:
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet pytest $(FRAMEWORK) -e ./core -e ./sdk -e ./plugins/llvm
 	.venv-$*/bin/pytest tests/frameworks/$*_cases.py

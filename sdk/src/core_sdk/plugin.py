@@ -24,10 +24,10 @@ def strategies() -> list[cc.Strategy]:
 @cc.hookimpl
 def passes() -> list[cc.Pass]:
     from . import cpu
-    from .algebra import exactness
+    from .algebra import exactness, suppression
     from .passes import PASSES
 
-    return [*PASSES, *cpu.PASSES, *exactness.PASSES]
+    return [*PASSES, *cpu.PASSES, *exactness.PASSES, *suppression.PASSES]
 
 
 @cc.hookimpl

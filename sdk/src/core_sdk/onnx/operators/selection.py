@@ -6,6 +6,7 @@ from typing import Any
 import core_compiler as cc
 from core_compiler import DType, Value, ops
 
+from ...algebra.suppression import select_boxes
 from .. import tensors as t
 from ..scope import Call
 from ..table import operator
@@ -76,6 +77,7 @@ def unique(n: Call, x: Value, *, sorted: int, axis: int | None = None) -> Any:
 def non_max_suppression(n: Call, boxes: Value, scores: Value, *settings: Any, center_point_box: int) -> Any:
     most, overlap, floor = (x and t.reshape(x, ()) for x in (*settings, None, None, None)[:3])
     _, classes, extent = scores.shape
+    n.agree(boxes.shape[0], scores.shape[0], "each image needs boxes and scores")
     n.agree(boxes.shape[1], extent, "each box needs a score")
     most, overlap = most or cc.constant(0, DType.INT64), overlap or cc.constant(0.0)
     n.require(t.between(overlap, 0, 1), "the threshold of overlap must lie between 0 and 1")
@@ -83,17 +85,11 @@ def non_max_suppression(n: Call, boxes: Value, scores: Value, *settings: Any, ce
     if not limit or not scores.size:
         return t.full((0, 3), 0, DType.INT64)
 
-    eligible = ops.less(floor, scores) if floor else ops.equal(scores, scores)
-    order = t.argsort(ops.where(eligible, scores, -math.inf), 2, descending=True)
     a, b = t.chunks(boxes, 2, 2)
     ends = (a - b / 2, a + b / 2) if center_point_box else (ops.minimum(a, b), ops.maximum(a, b))
-    ranked = _take(t.merge(t.concat(ends, 2), 0, 2), order + t.iota(order.shape, 0) * boxes.shape[1])
-    counts = t.reshape(t.reduce(t.cast(eligible, DType.INT64), "sum", 2), [-1])
-    kept = ops.suppress(t.merge(ranked, 0, 2), counts, overlap, limit=limit)
-
-    taken = ops.bit_and(ops.less_equal(0, kept), ops.less(t.iota(kept.shape, 1), most))
-    chosen = t.reshape(ops.gather_elements(t.merge(order, 0, 2), kept, axis=1), [-1])
+    settings = floor or cc.constant(math.nan), overlap, most
+    chosen = t.reshape(select_boxes(t.concat(ends, 2), scores, *settings, limit=limit), [-1])
     n.held = [chosen]
-    places = true_places(n, t.reshape(taken, [-1]))
+    places = true_places(n, ops.less_equal(0, chosen))
     row = places / limit
     return t.stack([row / classes, ops.rem(row, classes), _take(chosen, places)], 1)

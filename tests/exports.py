@@ -3,9 +3,12 @@
 import importlib.util
 import re
 import subprocess
+from functools import cache
 
 import numpy as np
 import onnx
+import pytest
+from frontend.models import assert_close, model_of, onnx_runtime, real
 from onnxruntime import quantization
 from support import random_inputs, relative_error
 
@@ -52,6 +55,45 @@ def check_example(command, folder, name="model"):
     for found, expected in zip(outputs, graph.evaluate(inputs, wide=True), strict=True):
         assert relative_error(found, expected.ravel()) < 1e-5
     return done
+
+
+LIMITS = {"batch": 4, "length": 40}
+
+
+@cache
+def sized():
+    """A model with two free sizes, one that follows from them, and one that depends on the data."""
+    text = "a = MatMul(x, w) y = Slice(a, zero, far, one, two) b = Relu(y) z = NonZero(b)"
+    numbers = {"zero": [0], "one": [1], "two": [2], "far": [2**40]}
+    inputs, free = {"x": real(1, 1, 8)}, {"x": ("batch", "length", 8)}
+    return model_of(text, inputs, outputs="y z", free=free, w=real(8, 8), **numbers)
+
+
+def sized_inputs(batch, length):
+    return {"x": real(batch, length, 8)}
+
+
+def check_sized_example(command, folder, name="model"):
+    inputs, paths = sized_inputs(2, 5), [folder / x for x in ("x.bin", "y.bin", "z.bin")]
+    inputs["x"].tofile(paths[0])
+    done = subprocess.run(
+        [*command, folder / f"{name}.weights", "2", "5", *paths], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    expected = onnx_runtime(sized())(inputs)
+    assert_close(
+        [np.fromfile(p, y.dtype).reshape(y.shape) for p, y in zip(paths[1:], expected, strict=True)], expected
+    )
+    return done
+
+
+def check_sized_wrapper(model):
+    for shape in ((4, 40), (1, 1), (3, 7), (2, 0)):
+        assert_close(model.run(inputs := sized_inputs(*shape)), onnx_runtime(sized())(inputs))
+    with pytest.raises(ValueError, match="'length' is past its limit of 40"):
+        model.run(sized_inputs(1, 41))
+    with pytest.raises(ValueError, match=r"must have shape \(1, 2, 8\)"):
+        model.run({"x": real(1, 2, 9)})
 
 
 def program(folder, compiler, *names, flags=()):

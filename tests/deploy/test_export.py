@@ -191,7 +191,7 @@ def test_the_python_wrapper(tmp_path):
         ({"index": 64}, "no such row"),
         ({"index": 1.5}, "must be int32"),
         ({"index": np.int64(1)}, "must be int32"),
-        ({AWKWARD: inputs[AWKWARD][1:]}, r"not float32\[63, 96\]"),
+        ({AWKWARD: inputs[AWKWARD][1:]}, r"not \(63, 96\)"),
         ({"extra": 0}, "the inputs are"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from exports import AWKWARD, check_example, lookup, program, run_example
+from exports import AWKWARD, LIMITS, check_example, check_sized_example, lookup, program, run_example, sized
 from instructions import instructions
 from support import check_against_definition, random_inputs, relative_error
 
@@ -91,6 +91,20 @@ def test_webassembly_runs_in_node_and_in_wasmtime(tmp_path, monkeypatch):
     assert "Int32Array of length 1" in run_example(node, tmp_path, "model", [*inputs.values()], 2)[0].stderr
     monkeypatch.chdir(tmp_path)
     check_example([*Emulator(cc.Target.parse(WASM), "wasm32").command(), "model_example.wasm"], Path())
+
+
+@pytest.mark.slow
+def test_webassembly_takes_free_sizes(tmp_path):
+    export(sized(), WASM, tmp_path, limits=LIMITS)
+    check_sized_example(["node", tmp_path / "main.mjs"], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("triple", ["x86_64-windows-gnu", "aarch64-linux-android", "aarch64-macos"])
+def test_each_library_has_the_functions_for_free_sizes(tmp_path, triple):
+    written = export(sized(), f"llvm -mtriple={triple}", tmp_path, limits=LIMITS).files
+    (library,) = (x for x in written if x.suffix in (".dll", ".so", ".dylib"))
+    assert b"run_sized" in library.read_bytes()
 
 
 @pytest.mark.slow

@@ -10,7 +10,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from exports import AWKWARD, check_example, lookup, run_example, wrapper
+from exports import (
+    AWKWARD,
+    LIMITS,
+    check_example,
+    check_sized_example,
+    check_sized_wrapper,
+    lookup,
+    run_example,
+    sized,
+    wrapper,
+)
 from support import random_inputs
 
 import core_compiler as cc
@@ -97,6 +107,13 @@ def test_a_quantised_network_runs_on_hvx(build, quantized, image, monkeypatch):
     caller, module = wrapper(folder / "net.py").Model(), cc.compile(model, "hexagon")
     for seed in range(2):
         np.testing.assert_array_equal(caller.run(image(model, seed))[0], module.run(image(model, seed))[0])
+
+
+def test_free_sizes_cross_to_the_dsp(build, monkeypatch):
+    folder = build(sized(), limits=LIMITS)
+    monkeypatch.setenv("ADSP_LIBRARY_PATH", str(folder))
+    check_sized_example([folder / "net_example"], folder, "net")
+    check_sized_wrapper(wrapper(folder / "net.py").Model())
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ def export(
     ] = None,
     link: Annotated[bool, typer.Option(help="Also links a shared library and the example.")] = True,
     shape: options.Shapes = None,
+    limit: options.Limits = None,
     precision: options.Precision = None,
     records: options.Records = None,
     json: options.Json = False,
@@ -45,6 +46,7 @@ def export(
             compiler=compiler,
             link=link,
             shapes=options.shapes_of(shape),
+            limits=options.shapes_of(limit),
             precision=precision,
             records=records,
         )

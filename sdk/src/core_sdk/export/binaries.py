@@ -24,11 +24,12 @@ def binary_names(name: str, triple: str) -> tuple[str, str]:
 
 
 def binaries(
-    library: Library, name: str, main: Mapping[str, bytes], own: Compiler | None
+    library: Library, name: str, texts: Mapping[str, bytes], own: Compiler | None, *, sized: bool
 ) -> dict[str, bytes]:
     """Linked by the user's `own` compiler, the library's, or zig; nothing if there is none for it.
 
-    `main` is the example's source.
+    `texts` holds the header and the example's source. If the model is `sized`, the library gets the
+    functions that the header defines.
     """
     triple, kind = library.triple, system(library.triple)
     shared, example = binary_names(name, triple)
@@ -36,16 +37,23 @@ def binaries(
     linker = chosen or (Compiler.bundled(triple, static=kind == "android") if library.link else None)
     if not linker or library.arena_bytes:
         return {}
+    header = {f"{name}.h": texts[f"{name}.h"]}
     code = {f"{name}.o": library.code, **library.objects}
     flags = [*library.flags, "-lm", *["-pthread"] * (kind not in ("windows", "wasi"))]
     if kind == "android" and chosen:
         flags += android.PAGES
-    made = {example: linker.build({**main, **code}, *flags, output=example)}
+    made = {example: linker.build({"main.c": texts["main.c"], **header, **code}, *flags, output=example)}
+    if sized:
+        linkage = f"#define {name.upper()}_LINKAGE {'__declspec(dllexport)' * (kind == 'windows')}"
+        code |= header | {"sizes.c": f'{linkage}\n#include "{name}.h"\n'.encode()}
+        flags.append("-fPIC" if kind not in ("windows", "wasi") else "-O2")
     if kind == "android" and not chosen:
         return {shared: android.shared_library(code, triple, shared)} | made
     match kind:
         case "wasi":
-            functions = [f"{name}_{x}" for x in ("open", "run", "close")] + ["aligned_alloc", "free"]
+            functions = [
+                f"{name}_{x}" for x in ("open", *(("shapes", "run_sized") if sized else ("run",)))
+            ] + ["aligned_alloc"]
             flags += ["-mexec-model=reactor", *(f"-Wl,--export={x}" for x in functions)]
         case "android":
             flags += ["-shared", f"-Wl,-soname,{shared}", "-Wl,-z,defs"]

@@ -38,7 +38,8 @@ def export(
     name: str | None = None,
     compiler: str | None = None,
     link: bool = True,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int] | int] | None = None,
+    limits: Mapping[str, Sequence[int] | int] | None = None,
     precision: cc.Precision | None = None,
     records: str | os.PathLike[str] | None = None,
 ) -> Exported:
@@ -58,15 +59,15 @@ def export(
     earlier = _earlier_files(folder, name)
     linker = Compiler.given(compiler) if compiler is not None else None
     exporter = _Exporter(codegen, name)
-    lowering = cc.lower(model, target, shapes=shapes, precision=precision, records=records)
+    lowering = cc.lower(model, target, shapes=shapes, limits=limits, precision=precision, records=records)
     program = lowering.build(exporter)
     library = exporter.library
     notes = list(library.notes)
 
     weights = list(weights_file(program, library.header))
     texts = sources(name, program.plan, library, weights)
-    main = {key: texts[key] for key in ("main.c", f"{name}.h")}
-    linked = binaries(library, name, main, linker) if link else {}
+    sized = bool(program.plan.given or program.plan.counted)
+    linked = binaries(library, name, texts, linker, sized=sized) if link else {}
     if link and not (linked or notes):
         hint = "" if library.arena_bytes else ", or name it with --cc"
         notes.append(f"Link {name}.o with your own compiler for {library.triple}{hint}.")

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache
-from importlib.resources import files
 
 import jinja2
 
@@ -14,6 +13,7 @@ import core_compiler as cc
 
 from .binaries import binary_names
 from .interface import Library
+from .sizes import Sizes
 from .triples import architecture, system
 
 SIGNATURE = "Exported by core-compiler"
@@ -21,7 +21,7 @@ SIGNATURE = "Exported by core-compiler"
 
 
 def sources(name: str, plan: cc.Plan, library: Library, weights: Sequence[memoryview]) -> dict[str, bytes]:
-    outputs = plan.outputs[: len(plan.outputs) - len(plan.checks)]
+    sizes = Sizes(name, plan)
     blanks = {
         **library.blanks,
         "signature": SIGNATURE,
@@ -30,13 +30,16 @@ def sources(name: str, plan: cc.Plan, library: Library, weights: Sequence[memory
         "library": library,
         "arch": architecture(library.triple),
         "shared": binary_names(name, library.triple)[0],
-        "inputs": plan.inputs,
-        "outputs": outputs,
-        "max_rank": max(1, *(len(x.shape) for x in (*plan.inputs, *outputs))),
+        "sizes": sizes,
+        "inputs": sizes.inputs,
+        "outputs": sizes.outputs,
+        "max_rank": max(1, *(len(x.shape) for x in (*sizes.inputs, *sizes.outputs))),
         "weights": weights,
         "weights_bytes": sum(piece.nbytes for piece in weights),
     }
-    templates = {path: _own(x) for path, x in _chosen(name, library).items()} | dict(library.templates)
+    templates = {path: f'% include "{x}.j2"' for path, x in _chosen(name, library).items()} | dict(
+        library.templates
+    )
     return {path: _engine().from_string(text).render(blanks).encode() for path, text in templates.items()}
 
 
@@ -52,14 +55,11 @@ def _chosen(name: str, library: Library) -> dict[str, str]:
     )
 
 
-def _own(template: str) -> str:
-    return files(__package__).joinpath(f"templates/{template}.j2").read_text()
-
-
 @cache
 def _engine() -> jinja2.Environment:
     """A blank is `${...}`, and a statement is a line that begins with `%`, since C is full of braces."""
     engine = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
         variable_start_string="${",
         variable_end_string="}",
         line_statement_prefix="%",

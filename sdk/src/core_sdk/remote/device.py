@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -97,7 +98,9 @@ class RemoteExecutable(cc.Executable):
         return session
 
     def _call(self, kind: Kind, inputs: Sequence[cc.Array], reply: Sequence[cc.Array], runs: int = 1) -> None:
-        request = [words(runs)] * (kind != Kind.RUN) + [_bytes(array) for array in inputs]
+        outputs = [x.nbytes for x in reply] if kind == Kind.RUN else [0] * len(self._program.plan.outputs)
+        request = [words(*[runs] * (kind != Kind.RUN), *(x.nbytes for x in inputs), *outputs)]
+        request += map(_bytes, inputs)
         with self._lock:
             session, self._session = self._session, None
             if session is None or session.channel.owner != os.getpid():
@@ -110,19 +113,34 @@ class RemoteExecutable(cc.Executable):
             self._session = session
 
     def run(self, inputs: Sequence[cc.Array]) -> list[cc.Array]:
-        outputs = [np.empty(spec.shape, spec.dtype.numpy) for spec in self._program.plan.outputs]
+        plan = self._program.plan
+        return self.run_live(plan, self._live(inputs), [spec.shape for spec in plan.outputs])
+
+    def run_live(
+        self, plan: cc.Plan, inputs: Sequence[cc.Array], shapes: Sequence[cc.Shape]
+    ) -> list[cc.Array]:
+        outputs = [np.empty(shape, x.dtype.numpy) for x, shape in zip(plan.outputs, shapes, strict=True)]
         self._call(Kind.RUN, inputs, outputs)
         return outputs
 
+    def _live(self, inputs: Sequence[cc.Array]) -> Sequence[cc.Array]:
+        """The elements in use, of inputs that have the shapes of their limits."""
+        plan = self._program.plan
+        if not plan.given:
+            return inputs
+        values = {size.name: int(n) for size, n in zip(plan.given, inputs[-1], strict=True)}
+        shapes = (cc.sizes.bounds(cc.sizes.resolve(x.sizes or x.shape, values)) for x in plan.inputs)
+        return [x.reshape(-1)[: math.prod(shape)] for x, shape in zip(inputs, shapes, strict=True)]
+
     def time(self, inputs: Sequence[cc.Array], repeats: int) -> list[float]:
         lengths = np.empty(repeats, "<i8")
-        self._call(Kind.TIME, inputs, [lengths], repeats)
+        self._call(Kind.TIME, self._live(inputs), [lengths], repeats)
         return self._in_units(lengths)
 
     def profile(self, inputs: Sequence[cc.Array], repeats: int) -> list[float]:
         warming = int(self.unit == "s")
         ticks = np.empty((warming + repeats, len(self._program.plan.steps) + 1), "<i8")
-        self._call(Kind.PROFILE, inputs, [ticks], len(ticks))
+        self._call(Kind.PROFILE, self._live(inputs), [ticks], len(ticks))
         return self._in_units(np.median(np.diff(ticks[warming:], axis=1), axis=0))
 
     def _in_units(self, ticks: cc.Array) -> list[float]:

@@ -3,10 +3,12 @@
  * Each message is a header and `size` bytes. Numbers are little-endian 64-bit words.
  *
  *   runner  HELLO    version, words of CPU features
- *   host    OPEN     threads, seconds for a run, steps, inputs, outputs, the bytes of each
- *   host    RUN      the inputs                 runner  DONE  the outputs
- *   host    TIME     repeats, the inputs        runner  DONE  the length of each run
- *   host    PROFILE  repeats, the inputs        runner  DONE  for each run, the clock at each step
+ *   host    OPEN     threads, seconds for a run, steps, inputs, outputs, the most bytes of each
+ *   host    RUN      tensors            runner  DONE  the outputs
+ *   host    TIME     repeats, tensors   runner  DONE  the length of each run
+ *   host    PROFILE  repeats, tensors   runner  DONE  for each run, the clock at each step
+ *
+ * "tensors" is the bytes that are in use of each input and output, and then those of the inputs.
  *
  * In place of any answer it may send FAILED with a text, or SIGNALLED with a signal and the step
  * that was running, and then it exits. It also exits when its input ends.
@@ -172,6 +174,7 @@ int main(int argc, char **argv) {
   void **buffers = allocate((plan->inputs + plan->outputs) * sizeof *buffers);
   struct iovec *parts = allocate((1 + plan->outputs) * sizeof *parts);
   for (size_t n = 0; n < plan->inputs + plan->outputs; n++) buffers[n] = allocate(plan->sizes[n]);
+  word *live = allocate((plan->inputs + plan->outputs) * sizeof *live);
   void **outputs = buffers + plan->inputs;
   void *model = open_model(argv[1], plan->threads);
   send_bytes(DONE, NULL, 0);
@@ -181,7 +184,10 @@ int main(int argc, char **argv) {
     receive(0, &header, sizeof header);
     if (header.kind < RUN || header.kind > PROFILE) check("it got a message that it does not know");
     if (header.kind != RUN) receive(0, &repeats, sizeof repeats);
-    for (size_t n = 0; n < plan->inputs; n++) receive(0, buffers[n], plan->sizes[n]);
+    receive(0, live, (plan->inputs + plan->outputs) * sizeof *live);
+    for (size_t n = 0; n < plan->inputs + plan->outputs; n++)
+      if (live[n] > plan->sizes[n]) check("it got a tensor that is too large");
+    for (size_t n = 0; n < plan->inputs; n++) receive(0, buffers[n], live[n]);
 
     word each = header.kind == PROFILE ? plan->steps + 1 : 1;
     word *times = allocate(repeats * each * sizeof *times);
@@ -195,7 +201,7 @@ int main(int argc, char **argv) {
     alarm(0);
 
     for (size_t n = 0; n < plan->outputs; n++)
-      parts[1 + n] = (struct iovec){outputs[n], plan->sizes[plan->inputs + n]};
+      parts[1 + n] = (struct iovec){outputs[n], live[plan->inputs + n]};
     if (header.kind == RUN) send_parts(DONE, parts, 1 + plan->outputs);
     else send_bytes(DONE, times, repeats * each * sizeof *times);
     free(times);

@@ -24,7 +24,8 @@ class ExportingCodegen(LlvmCodegen, Exportable):
     """
 
     def export(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target, name: str) -> Library:
-        toolchain, info = self.toolchain(target), self.info(kernels, target) | {"companion": self.companion}
+        toolchain, info = self.toolchain(target), self.info(kernels, target)
+        info["companion"] = self.companion
         source = internal(self.module(kernels, target))
         header = weights_header(plan, source)
         code = toolchain.compile(source + api_source(name, plan, info, header, toolchain))

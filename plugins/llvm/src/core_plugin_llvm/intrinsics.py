@@ -31,6 +31,33 @@ def _dot(instruction: str, left: str, right: str, lanes: int, *features: str) ->
     )
 
 
+def _wasm_dot(left: str) -> Intrinsic:
+    """WebAssembly multiplies pairs of 16-bit numbers, so the even bytes and the odd ones take a turn each."""
+    shift, halves = "ashr" if left == "int8" else "lshr", "<8 x i16>"
+    function = f"<4 x i32> @dot.{left}.int8"
+    definition = f"""define internal {function}(<4 x i32> %totals, <4 x i8> %a, <16 x i8> %b) alwaysinline {{
+  %word = bitcast <4 x i8> %a to <1 x i32>
+  %words = shufflevector <1 x i32> %word, <1 x i32> poison, <4 x i32> zeroinitializer
+  %left = bitcast <4 x i32> %words to {halves}
+  %right = bitcast <16 x i8> %b to {halves}
+  %left.high = shl {halves} %left, splat (i16 8)
+  %right.high = shl {halves} %right, splat (i16 8)
+  %left.even = {shift} {halves} %left.high, splat (i16 8)
+  %right.even = ashr {halves} %right.high, splat (i16 8)
+  %left.odd = {shift} {halves} %left, splat (i16 8)
+  %right.odd = ashr {halves} %right, splat (i16 8)
+  %evens = call <4 x i32> @llvm.wasm.dot({halves} %left.even, {halves} %right.even)
+  %odds = call <4 x i32> @llvm.wasm.dot({halves} %left.odd, {halves} %right.odd)
+  %both = add <4 x i32> %evens, %odds
+  %sums = add <4 x i32> %totals, %both
+  ret <4 x i32> %sums
+}}"""
+    emit = {"llvm": f"call {function}(<4 x i32> $0, <4 x i8> $1, <16 x i8> $2)"}
+    return dot_intrinsic(
+        "llvm", left, "int8", 4, emit=emit, declare={"llvm": definition}, features=["simd128"]
+    )
+
+
 INTRINSICS = [  # of those with one name, the first that the CPU has is used
     _dot("x86.avx512.vpdpbusd.512", "uint8", "int8", 16, "avx512vnni"),
     _dot("x86.avx512.vpdpbusd.256", "uint8", "int8", 8, "avxvnni"),
@@ -38,4 +65,6 @@ INTRINSICS = [  # of those with one name, the first that the CPU has is used
     _dot("aarch64.neon.sdot", "int8", "int8", 4, "dotprod"),
     _dot("aarch64.neon.udot", "uint8", "uint8", 4, "dotprod"),
     _dot("aarch64.neon.usdot", "uint8", "int8", 4, "i8mm"),
+    _wasm_dot("uint8"),
+    _wasm_dot("int8"),
 ]

@@ -43,8 +43,8 @@ def shared_library(objects: Mapping[str, bytes], triple: str, name: str) -> byte
     stubs = {}
     for library, functions in BIONIC.items():
         source = "".join(f"void {function}(void) {{}}\n" for function in functions).encode()
-        flags = ("-w", "-fno-builtin", f"-Wl,-soname,{library}")
-        stubs[library] = compiler.build({"stub.c": source}, *flags, output=library)
+        naming = f"-Wl,-soname,{library}"
+        stubs[library] = compiler.build({"stub.c": source}, "-w", "-fno-builtin", naming, output=library)
     division = ["-rtlib=compiler-rt"] * (arch == "arm")
     flags = (*PAGES, *division, "-Wl,-z,defs", f"-Wl,-soname,{name}")
     return compiler.build({**objects, "note.s": _note(api_level(triple)), **stubs}, *flags, output=name)

@@ -16,7 +16,7 @@ from .interface import Exportable, Library, weights_file
 from .link import Compiler
 from .sources import SIGNATURE, sources
 
-_TAKEN = frozenset(("core", "core_pool", "dbm", "fts", "iconv", "mq", "pidfd", "sem", "shm"))
+_TAKEN = frozenset(("core", "core_acl", "core_pool", "dbm", "fts", "iconv", "mq", "pidfd", "sem", "shm"))
 """Names for which NAME_open or NAME_run belongs to a C library or to the runtime."""
 
 
@@ -61,6 +61,8 @@ def export(
     exporter = _Exporter(codegen, name)
     lowering = cc.lower(model, target, shapes=shapes, limits=limits, precision=precision, records=records)
     program = lowering.build(exporter)
+    if program.plan.regions:
+        raise cc.ModelError("the model is not one list of kernels, so only `sdk compile` can save it")
     library = exporter.library
     notes = list(library.notes)
 

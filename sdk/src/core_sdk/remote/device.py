@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import files
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from .session import Kind, Session, Upload, ask_system, words
 from .transport import Transport
 
 _ALSO_RUNS = {"x86_64": "x86", "aarch64": "arm"}
+_NOTHING = np.empty(0, np.uint8)
 
 
 def runner_source() -> bytes:
@@ -98,8 +100,9 @@ class RemoteExecutable(cc.Executable):
         return session
 
     def _call(self, kind: Kind, inputs: Sequence[cc.Array], reply: Sequence[cc.Array], runs: int = 1) -> None:
-        outputs = [x.nbytes for x in reply] if kind == Kind.RUN else [0] * len(self._program.plan.outputs)
-        request = [words(*[runs] * (kind != Kind.RUN), *(x.nbytes for x in inputs), *outputs)]
+        timed = kind in (Kind.TIME, Kind.PROFILE)
+        outputs = [0] * len(self._program.plan.outputs) if timed else [x.nbytes for x in reply]
+        request = [words(*[runs] * timed, *(x.nbytes for x in inputs), *outputs)]
         request += map(_bytes, inputs)
         with self._lock:
             session, self._session = self._session, None
@@ -120,17 +123,22 @@ class RemoteExecutable(cc.Executable):
         self, plan: cc.Plan, inputs: Sequence[cc.Array], shapes: Sequence[cc.Shape]
     ) -> list[cc.Array]:
         outputs = [np.empty(shape, x.dtype.numpy) for x, shape in zip(plan.outputs, shapes, strict=True)]
-        self._call(Kind.RUN, inputs, outputs)
+        if not plan.counted:
+            self._call(Kind.RUN, inputs, outputs)
+            return outputs
+        first = len(outputs) - len(plan.counted) - len(plan.checks)
+        with self._lock:  # the counts come first, and say how much of the rest to fetch
+            self._call(Kind.RUN, inputs, [*[_NOTHING] * first, *outputs[first:]])
+            values = _values(plan.given, inputs[-1] if plan.given else ()) | _values(
+                plan.counted, outputs[first:]
+            )
+            self._call(Kind.FETCH, [_NOTHING] * len(inputs), _in_use(outputs, plan.outputs, values))
         return outputs
 
     def _live(self, inputs: Sequence[cc.Array]) -> Sequence[cc.Array]:
         """The elements in use, of inputs that have the shapes of their limits."""
         plan = self._program.plan
-        if not plan.given:
-            return inputs
-        values = {size.name: int(n) for size, n in zip(plan.given, inputs[-1], strict=True)}
-        shapes = (cc.sizes.bounds(cc.sizes.resolve(x.sizes or x.shape, values)) for x in plan.inputs)
-        return [x.reshape(-1)[: math.prod(shape)] for x, shape in zip(inputs, shapes, strict=True)]
+        return _in_use(inputs, plan.inputs, _values(plan.given, inputs[-1])) if plan.given else inputs
 
     def time(self, inputs: Sequence[cc.Array], repeats: int) -> list[float]:
         lengths = np.empty(repeats, "<i8")
@@ -145,6 +153,17 @@ class RemoteExecutable(cc.Executable):
 
     def _in_units(self, ticks: cc.Array) -> list[float]:
         return [float(x) * (1e-9 if self.unit == "s" else 1) for x in ticks]
+
+
+def _values(sizes: Sequence[cc.Size], numbers: Iterable[Any]) -> dict[str, int]:
+    return {size.name: int(n) for size, n in zip(sizes, numbers, strict=False)}
+
+
+def _in_use(
+    arrays: Sequence[cc.Array], specs: Sequence[cc.TensorSpec], sizes: dict[str, int]
+) -> list[cc.Array]:
+    shapes = (cc.bounds(cc.sizes.resolve(x.sizes or x.shape, sizes)) for x in specs)
+    return [x.reshape(-1)[: math.prod(shape)] for x, shape in zip(arrays, shapes, strict=True)]
 
 
 def _bytes(array: cc.Array) -> memoryview:

@@ -5,6 +5,7 @@
  *   runner  HELLO    version, words of CPU features
  *   host    OPEN     threads, seconds for a run, steps, inputs, outputs, the most bytes of each
  *   host    RUN      tensors            runner  DONE  the outputs
+ *   host    FETCH    tensors            runner  DONE  the outputs of the last run
  *   host    TIME     repeats, tensors   runner  DONE  the length of each run
  *   host    PROFILE  repeats, tensors   runner  DONE  for each run, the clock at each step
  *
@@ -35,7 +36,7 @@
 
 typedef uint64_t word;
 enum { VERSION = 1, ALIGNMENT = 128, HUGE_PAGE = 2 << 20 };
-enum { HELLO = 1, OPEN, RUN, TIME, PROFILE, DONE, FAILED, SIGNALLED };
+enum { HELLO = 1, OPEN, RUN, TIME, PROFILE, DONE, FAILED, SIGNALLED, FETCH };
 struct header { word kind, size; };
 
 /* The C API of an exported model named "model". */
@@ -180,10 +181,11 @@ int main(int argc, char **argv) {
   send_bytes(DONE, NULL, 0);
 
   for (;;) {
-    word repeats = 1;
     receive(0, &header, sizeof header);
-    if (header.kind < RUN || header.kind > PROFILE) check("it got a message that it does not know");
-    if (header.kind != RUN) receive(0, &repeats, sizeof repeats);
+    int timed = header.kind == TIME || header.kind == PROFILE;
+    if (!timed && header.kind != RUN && header.kind != FETCH) check("it got a message that it does not know");
+    word repeats = header.kind == RUN;
+    if (timed) receive(0, &repeats, sizeof repeats);
     receive(0, live, (plan->inputs + plan->outputs) * sizeof *live);
     for (size_t n = 0; n < plan->inputs + plan->outputs; n++)
       if (live[n] > plan->sizes[n]) check("it got a tensor that is too large");
@@ -202,7 +204,7 @@ int main(int argc, char **argv) {
 
     for (size_t n = 0; n < plan->outputs; n++)
       parts[1 + n] = (struct iovec){outputs[n], live[plan->inputs + n]};
-    if (header.kind == RUN) send_parts(DONE, parts, 1 + plan->outputs);
+    if (!timed) send_parts(DONE, parts, 1 + plan->outputs);
     else send_bytes(DONE, times, repeats * each * sizeof *times);
     free(times);
   }

@@ -39,6 +39,7 @@ class Kind(IntEnum):
     DONE = 6
     FAILED = 7
     SIGNALLED = 8
+    FETCH = 9
 
 
 class Upload:

@@ -180,3 +180,14 @@ def test_random_graphs_agree_with_onnx_runtime(limit, seeds):
 @pytest.mark.slow
 def test_conformance_under_every_limit():
     assert conformance.check(limited(**TIGHT)).ok
+
+
+def test_a_plan_with_one_arena_runs_on_a_device_with_separate_buffers():
+    """As do those of modules that were saved before there were such devices."""
+    graph = graph_of(
+        lambda new: ops.softmax(ops.softmax(new((9, 40)) @ new((40, 90)), axis=0), axis=1) @ new((90, 7))
+    )
+    module, inputs = cc.compile(graph, limited(separate_buffers=False)), random_inputs(graph)
+    device = cc.Registry.installed().device(cc.Target.parse("opencl"))
+    found = device.load(module.program).run(module.arguments(inputs))
+    np.testing.assert_array_equal(found, module.run(inputs))

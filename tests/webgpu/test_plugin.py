@@ -1,5 +1,6 @@
 """The webgpu target, on a GPU or else on Mesa's software Vulkan."""
 
+import ctypes
 import subprocess
 import sys
 from dataclasses import replace
@@ -19,6 +20,8 @@ import core_plugin_webgpu
 from core_compiler import ops
 from core_sdk import conformance, samples, tools
 from core_sdk.checking.verify import verify
+from core_sdk.conformance import free
+from core_sdk.driver import mesa
 
 PORTABLE = "webgpu -portable"
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -198,3 +201,20 @@ def test_a_forked_child_is_refused_at_once():
 def test_the_plugin_stays_small():
     files = Path(core_plugin_webgpu.__file__).parent.glob("*.py")
     assert sum(len(file.read_text().splitlines()) for file in files) < 250
+
+
+def test_a_fetched_driver_loads_with_the_libraries_that_the_system_lacks(tmp_path):
+    for name, needs in (("c", ""), ("b", "c"), ("a", "bc")):
+        calls = "".join(f"int {x}(void);" for x in needs) + f"int {name}(void) {{ return 1"
+        (tmp_path / "x.c").write_text(calls + "".join(f" + {x}()" for x in needs) + "; }")
+        flags = [f"-Wl,-soname,lib{name}-of-test.so", "-L.", *(f"-l{x}-of-test" for x in needs)]
+        subprocess.run(["cc", "-shared", "-fPIC", "x.c", *flags, "-o", f"lib{name}-of-test.so"], cwd=tmp_path)
+    mesa._load(tmp_path / "liba-of-test.so")
+    assert ctypes.CDLL("liba-of-test.so").a() == 4
+    with pytest.raises(cc.DeviceError, match="cannot load Mesa"):
+        mesa._load(tmp_path / "x.c")
+
+
+@pytest.mark.slow
+def test_free_sizes(gpu):
+    assert free.check(cc.Target.parse("webgpu"), gpu) is None

@@ -199,7 +199,8 @@ class ExpressionEmitter:
                 return self.instruction(f"call {result} @llvm.{_BUILT_IN[x.op][sort]}({listed})")
             return self.instruction(f"{'fneg' if x.op == 'neg' else 'select'} {listed}")
         if x.lanes > 1 and x.dtype is DType.FLOAT32 and x.op in elementary.VECTOR_FORMS:
-            return self.value(elementary.VECTOR_FORMS[x.op](*x.args))
+            if not self.toolchain.is_microcontroller:  # which may do float64 in software
+                return self.value(elementary.VECTOR_FORMS[x.op](*x.args))
         if x.lanes > 1:
             build = ir.unary if len(x.args) == 1 else ir.binary
             each = [build(x.op, *(ir.lanes_of(arg, n) for arg in x.args)) for n in range(x.lanes)]

@@ -58,4 +58,4 @@ assert not {"torch", "onnx"} & set(sys.modules)
 
 def test_torch_compile_can_find_the_backend():
     (entry,) = metadata.entry_points(group="torch_dynamo_backends", name="core")
-    assert entry.value == "core_sdk.frameworks.dynamo:backend"
+    assert entry.value == "core_sdk.torch.dynamo:backend"

@@ -1,7 +1,8 @@
-"""Models from training frameworks. Each comes in as ONNX, so there is one importer."""
+"""Models from training frameworks. PyTorch's are read, and others' are answered with advice."""
 
 import core_compiler as cc
 
-from .frontends import ConversionAdvice, TorchFrontend
+from ..torch import TorchFrontend
+from .frontends import ConversionAdvice
 
 FRONTENDS: list[cc.Frontend] = [TorchFrontend(), ConversionAdvice()]

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Mapping
-from importlib import metadata, util
 from pathlib import Path
 from typing import NoReturn
 
 import core_compiler as cc
-
-from ..onnx.frontend import OnnxFrontend, regular
-
-_EXPORTER = ("torch", "onnxscript")
 
 _TF2ONNX = "convert it to ONNX with `python -m tf2onnx.convert {} --output model.onnx`"
 _ROUTES = {
@@ -38,45 +32,6 @@ _ENDINGS = {
     ".pth": _TORCH,
 }
 _PACKAGES = {"keras": _KERAS, "tensorflow": _SAVED_MODEL, "mxnet": _MXNET, "torch": _TORCH}
-
-
-def require(*packages: str) -> None:
-    if absent := [name for name in packages if not util.find_spec(name)]:
-        raise cc.ModelError(f"a PyTorch model needs more packages: pip install {' '.join(absent)}")
-
-
-class TorchFrontend(cc.Frontend):
-    """Reads a `torch.export` program, or the .pt2 file of one."""
-
-    name = "torch.export"
-
-    def accepts(self, model: object) -> bool:
-        if isinstance(model, str | os.PathLike):
-            return Path(model).suffix.lower() == ".pt2"
-        return type(model).__name__ == "ExportedProgram"
-
-    def read(self, model: object, shapes: Mapping[str, cc.Shape]) -> cc.Traceable:
-        path = regular(Path(model)) if isinstance(model, str | os.PathLike) else None
-        require(*_EXPORTER)
-        from .exporter import load, to_onnx
-
-        proto, changed = to_onnx(load(path) if path else model)
-        if changed:
-            raise cc.ModelError(
-                f"the program changes {changed[0]!r} in place, and a module keeps no state; "
-                "call model.eval() before exporting it, or have it return the new value"
-            )
-        return OnnxFrontend().read(proto, shapes)
-
-    def digest(self, model: object) -> str | None:
-        if not isinstance(model, str | os.PathLike):
-            return None
-        try:
-            with regular(Path(model)).open("rb") as file:
-                content = hashlib.file_digest(file, "sha256").hexdigest()
-            return " ".join([content, *map(metadata.version, _EXPORTER)])
-        except (OSError, metadata.PackageNotFoundError):
-            return None  # reading the model will say what is wrong
 
 
 class ConversionAdvice(cc.Frontend):

@@ -1,4 +1,4 @@
-"""The fused operators that torch.nn's transformers use for inference, which the exporter lacks."""
+"""The fused operators that torch.nn's transformers use for inference, spelt out."""
 
 from __future__ import annotations
 
@@ -7,17 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-
-def spell_out(graph: torch.fx.GraphModule) -> None:
-    spellings = {
-        torch._native_multi_head_attention: _attention,
-        torch._transformer_encoder_layer_fwd: _encoder_layer,
-    }
-    for node in graph.graph.nodes:
-        if node.op == "call_function":
-            node.target = spellings.get(node.target, node.target)
-    graph.recompile()
 
 
 def _attention(
@@ -30,10 +19,10 @@ def _attention(
     in_bias: Tensor,
     out_weight: Tensor,
     out_bias: Tensor,
-    mask: Tensor | None,
-    need_shares: bool,
-    average: bool,
-    mask_type: int | None,
+    mask: Tensor | None = None,
+    need_shares: bool = True,
+    average: bool = True,
+    mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Any mask hides where it is not 0. One of type 1 is for each sequence's keys."""
     q, k, v = (
@@ -50,7 +39,7 @@ def _attention(
 
 
 def _encoder_layer(x: Tensor, *args: Any) -> Tensor:
-    attention, (gelu, norm_first, eps), (mask, mask_type) = args[:6], args[6:9], args[17:]
+    attention, (gelu, norm_first, eps), (mask, mask_type) = args[:6], args[6:9], (*args, None, None)[17:19]
     first_norm, second_norm, expand, project = (args[n : n + 2] for n in range(9, 17, 2))
 
     def attend(y: Tensor) -> Tensor:
@@ -66,3 +55,9 @@ def _encoder_layer(x: Tensor, *args: Any) -> Tensor:
         else:
             x = functional.layer_norm(x + block(x), x.shape[-1:], *norm, eps)
     return x
+
+
+SPELLINGS = {
+    torch.ops.aten._native_multi_head_attention.default: _attention,
+    torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+}

@@ -1,0 +1,77 @@
+"""A function of ATen calls, as a model that the core can trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import core_compiler as cc
+from core_compiler import DType, Value
+
+from .calls import Function, Number, Tensor, evaluate
+from .tensors import dtype_of
+
+
+class Model(cc.Traceable):
+    """Its calls have been `bound`, and its results are names.
+
+    `weights` makes the array of each input that is a constant. `names` renames the outputs. If it is
+    `laid_out`, its inputs and outputs have their axes in the order in which they lie in memory.
+    Models of equal `digest` are equal.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        weights: Mapping[str, Callable[[], cc.Array]],
+        *,
+        names: Sequence[str] = (),
+        laid_out: bool = False,
+        digest: str | None = None,
+    ) -> None:
+        self.function, self.weights, self.laid_out, self.digest = function, weights, laid_out, digest
+        self._given = [name for name in function.inputs if name not in weights]
+        sizes = {n for name in self._given for n in getattr(function.types[name], "shape", ())}
+        self.loose = [symbol for symbol in function.symbols if symbol not in sizes]
+        """The symbols that are no input's size. Each is given as the length of an empty input."""
+        self.inputs = [self._parameter(name) for name in self._given]
+        self.inputs += [cc.Parameter(f"size {x}", DType.BOOL, (str(x), 0)) for x in self.loose]
+        self.outputs = [self._parameter(name) for name in function.results]
+        for number, name in enumerate(names):
+            self.outputs[number] = replace(self.outputs[number], name=name)
+
+    def _order(self, kind: Tensor) -> Sequence[int]:
+        return kind.order if self.laid_out else range(len(kind.shape))
+
+    def _parameter(self, name: str) -> cc.Parameter:
+        kind = self.function.types[name]
+        if isinstance(kind, Number):
+            return cc.Parameter(name, dtype_of(kind.kind), ())
+        sizes = (kind.shape[axis] for axis in self._order(kind))
+        return cc.Parameter(name, dtype_of(kind.dtype), tuple(n if type(n) is int else str(n) for n in sizes))
+
+    def trace(self, trace: cc.Trace, arguments: Sequence[Any]) -> list[Value]:
+        from ..onnx import tensors as t
+        from .scope import Scope
+
+        types = self.function.types
+        known: dict[Any, Any] = {
+            name: cc.constant(array(), copy=False) for name, array in self.weights.items()
+        }
+        sizes = [(symbol, x.shape[0]) for symbol, x in zip(self.loose[::-1], arguments[::-1], strict=False)]
+        for name, x in zip(self._given, arguments, strict=False):
+            if isinstance(kind := types[name], Tensor):
+                x = t.transpose(x, map(self._order(kind).index, range(x.rank)))
+                sizes += [pair for pair in zip(kind.shape, x.shape, strict=True) if type(pair[0]) is not int]
+            known[name] = x
+        for formula, size in sorted(sizes, key=lambda pair: not pair[0].is_Symbol):
+            offset, term = formula.as_coeff_Add()
+            factor, symbol = term.as_coeff_Mul()
+            if symbol.is_Symbol:
+                known.setdefault(symbol, (size - int(offset)) // int(factor))
+            t.expect(evaluate(formula, known) == size, f"a size of {size} is not {formula}, as it was traced")
+        scope = Scope(trace, types, self.function.constants | known)
+        scope.run(self.function.calls)
+        results = ((scope.value(name), types[name]) for name in self.function.results)
+        return [t.transpose(x, self._order(kind)) if x.rank else x for x, kind in results]

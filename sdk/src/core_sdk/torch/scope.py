@@ -91,7 +91,8 @@ class Scope:
 
     def _results(self, call: Call) -> Any:
         kind = self.types[call.name]
-        if isinstance(kind, Tensor) and 0 in kind.shape:
+        lowering = lowering_of(call.op)
+        if isinstance(kind, Tensor) and 0 in kind.shape and (lowering or call.op is operator.getitem):
             return t.full(self.shape(kind), 0, dtype_of(kind.dtype))
         if call.op is operator.getitem:
             part = self.known[call.args[0].name][call.args[1]]
@@ -104,7 +105,7 @@ class Scope:
             return self.known.computed.setdefault(kind.formula, number)
         if isinstance(kind, Number):
             return None  # its formula will do
-        if not (lowering := lowering_of(call.op)):
+        if not lowering:
             raise cc.ModelError("it is not supported")
 
         def argument(x: Any) -> Any:

@@ -55,11 +55,23 @@ def distances(n: Site, a: Value, b: Value, p: float, _mode: int | None) -> Value
     return ops.power(t.reduce(ops.power(gaps, p), "sum", -1), 1 / p)
 
 
+def _unrepeated(x: Value) -> Value:
+    """Keys or values before each head was repeated for a group of queries."""
+    if x.op is ops.reshape and (spread := x.inputs[0]).op is ops.broadcast and spread.rank == 5:
+        batch, heads, _, *rest = spread.shape
+        if spread.inputs[0].shape == (batch, heads, 1, *rest) and (x.shape[0], *x.shape[2:]) == (batch, *rest):
+            source = spread.inputs[0]
+            return t.reshape(source.inputs[0] if source.op is ops.reshape else source, (batch, heads, *rest))
+    return x
+
+
 def _attend(
     q: Value, k: Value, v: Value, bias: Value | None, dropout: float, causal: bool, scale: Any
 ) -> Any:
     """Of [batch, head, position, feature]. A query that may see no key gives zeros."""
     t.expect(not dropout, "dropout draws from PyTorch's generator")
+    if _unrepeated(k).shape[1] == _unrepeated(v).shape[1]:
+        k, v = _unrepeated(k), _unrepeated(v)
     masked, scores, real = bias is not None, (q.shape[-2], k.shape[-2]), q.dtype.accumulator
     if causal:
         seen = ops.less_equal(t.iota(scores, 1), t.iota(scores, 0))

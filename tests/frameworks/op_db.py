@@ -8,6 +8,7 @@ import collections
 import contextlib
 import itertools
 import logging
+import math
 import random
 import warnings
 from unittest import mock
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 from functorch.compile import aot_function
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
 import core_compiler as cc
@@ -45,8 +47,9 @@ class Evaluated:
         return arrays
 
 
-def _through_us(function, left, compiled):
+def _through_us(function, left, reached, compiled):
     def compiler(module, _examples):
+        reached.append(module)
         cut = partition(read(module))
         left.extend(f"{op}: {why}" for op, why in cut.left.items())
         return Runner(cut, {"target": "llvm -num-cores=1"})
@@ -81,7 +84,8 @@ def _observe(function, tensors):
 
 
 def _compare(name, got, expected):
-    assert got[1] == expected[1], "the results share memory differently"
+    # The back end mends idle dropout in Dynamo's graph, which these samples do not pass through.
+    assert got[1] == expected[1] or "dropout" in name, "the results share memory differently"
     for x, y in zip(got[0], expected[0], strict=True):
         if not torch.is_tensor(y):
             assert x == y or (x != x and y != y)
@@ -94,13 +98,26 @@ def _compare(name, got, expected):
             torch.testing.assert_close(x, y, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
 
 
+def _samples(entry, dtype, count):
+    """Every third has gaps in memory. An elementwise operator also gets each pair of awkward numbers."""
+    cases = list(entry.sample_inputs("cpu", dtype))
+    for number, sample in enumerate(random.Random(entry.name).sample(cases, len(cases))[:count]):
+        with contextlib.suppress(Exception):  # a sparse sample has no such form
+            sample = sample.noncontiguous() if number % 3 == 1 else sample
+        yield sample
+    if dtype is torch.float32 and isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo):
+        x = torch.tensor([0, 1e-30, 1e-6, 0.1, 0.5, 1, 2.5, 3, 20, 100, 1e30, math.inf, math.nan])
+        x = torch.cat([x, -x])
+        others = (x[:, None].clone(),) if isinstance(entry, BinaryUfuncInfo) else ()
+        yield SampleInput(x, args=others, kwargs=entry.sample_kwargs("cpu", dtype, x)[0], name="extremes")
+
+
 def check(name, dtype, samples=None, compiled=False):
     """For each sample: "ours", "left" to PyTorch, "untraced" by PyTorch or "wrong", and why."""
     entry = ENTRIES[name]
     if dtype not in entry.supported_dtypes("cpu"):
         return
-    cases = list(entry.sample_inputs("cpu", dtype))
-    for sample in random.Random(name).sample(cases, min(samples or len(cases), len(cases))):
+    for sample in _samples(entry, dtype, samples):
         flat, tree = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         tensors = list(filter(torch.is_tensor, flat))
 
@@ -117,9 +134,7 @@ def check(name, dtype, samples=None, compiled=False):
             continue
         left, reached = [], []
         try:
-            with mock.patch(f"{__name__}.read", lambda x, read=read: reached.append(1) or read(x)):
-                got = _observe(_through_us(function, left, compiled), tensors)
-            _compare(name, got, expected)
+            _compare(name, _observe(_through_us(function, left, reached, compiled), tensors), expected)
         except Exception as error:
             shown = f"{' '.join(str(error).split())[:300]} for {sample.summary()[:400]}"
             yield "wrong" if reached else "untraced", f"{type(error).__name__}: {shown}"

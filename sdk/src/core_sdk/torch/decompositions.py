@@ -19,9 +19,6 @@ _BEYOND_THE_CORE = """
     linalg_vector_norm narrow_copy native_batch_norm special_ndtr unbind_copy upsample_bicubic2d
     upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """
-_UNFAITHFUL = """
-"""
-"""These decompositions differ from their operators, which are left to PyTorch."""
 
 
 @functools.cache
@@ -40,8 +37,7 @@ def for_export() -> dict[Any, Callable[..., Any]]:
 
 
 def _is_wanted(op: Any) -> bool:
-    random = torch.Tag.nondeterministic_seeded in op.tags
-    return not (random or lowering_of(str(op)) or str(op).split(".")[1] in _UNFAITHFUL.split())
+    return torch.Tag.nondeterministic_seeded not in op.tags and not lowering_of(str(op))
 
 
 def _for_real_numbers(spelling: Callable[..., Any]) -> Callable[..., Any]:

@@ -85,9 +85,9 @@ def _compiled(graph: torch.fx.GraphModule, examples: Sequence[Any], options: dic
 
 def _skip_idle_dropout(graph: torch.fx.GraphModule) -> None:
     """Eager mode returns the input itself, where PyTorch's tracer would return a copy."""
-    for node in graph.graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
+    for node in [x for x in graph.graph.nodes if x.target in (torch.nn.functional.dropout, torch.dropout)]:
         given = dict(zip(("input", "p", "training"), node.args, strict=False), **node.kwargs)
-        if given.get("training") is False or given.get("p") == 0:
+        if given.get("training", given.get("train")) is False or given.get("p") == 0:
             node.replace_all_uses_with(given["input"])
             graph.graph.erase_node(node)
     graph.recompile()

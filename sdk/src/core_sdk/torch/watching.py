@@ -108,7 +108,7 @@ class _Span:
         self._inner = b""
         self.written: Callable[[], int] | None = None
 
-    def digest(self, shared: Callable[[], list[range]]) -> bytes:
+    def digest(self, shared: list[range]) -> bytes:
         if not self.pages:
             return xxh3_128_digest(self._head)
         if not self.written or self.written():
@@ -117,8 +117,12 @@ class _Span:
             self._inner, self.written = xxh3_128_digest(_bytes_at(self.pages.start, self.pages.stop)), written
         return self._inner + xxh3_128_digest(self._head) + xxh3_128_digest(self._tail)
 
-    def _watch(self, shared: Callable[[], list[range]]) -> Callable[[], int] | None:
-        if self._pinned or not (kernel := _kernel()) or any(_overlap(self.pages, x) for x in shared()):
+    def _watch(self, shared: list[range]) -> Callable[[], int] | None:
+        """`shared` is filled by the first span that needs it."""
+        if self._pinned or not (kernel := _kernel()):
+            return None
+        shared[:] = shared or [range(0), *_shared_memory()]
+        if any(_overlap(self.pages, x) for x in shared):
             return None
         written = kernel.test(self.pages)
         if written():
@@ -153,7 +157,7 @@ class Watch:
         """One for each of `tensors`, which must lie where those that it was made with did."""
         if not self._spans:
             return _on_device(tensors)
-        shared = functools.cache(_shared_memory)
+        shared: list[range] = []
         with _lock:
             return [span.digest(shared) for span in self._spans]
 

@@ -112,6 +112,32 @@ def index_put(n: Site, x: Value, indices: Sequence[Value | None], new: Value, ac
     return t.transpose(t.reshape(written, [x.shape[a] for a in order]), map(order.index, range(x.rank)))
 
 
+@operator("put", lifted=True)
+def put(n: Site, x: Value, indices: Value, new: Value, accumulate: bool) -> Value:
+    flat, places, news = (t.reshape(y, [y.size]) for y in (x, indices, new))
+    return t.reshape(index_put(n, flat, [places], news, accumulate), x.shape)
+
+
+@operator("_embedding_bag", "_embedding_bag_forward_only", wide=True)
+def embedding_bag(n: Site, table: Value, indices: Value, starts: Value, *options: Any) -> Any:
+    _scale_gradients, mode, _sparse, weights, has_end, padding = options
+    bags, count, starts = n.shape[0], indices.size, t.cast(starts, DType.INT64)
+    edges = starts if has_end else t.pad(starts, {0: (0, 1)}, count)
+    rising = ops.less_equal(t.narrow(edges, 0, 0, bags), t.narrow(edges, 0, 1, bags + 1))
+    whole = t.all_of(ops.equal(t.at(edges, 0, 0), 0), ops.equal(t.at(edges, 0, bags), count))
+    n.require(t.all_of(rising, whole), "the offsets do not share out the indices")
+    marks = t.put(t.full([count + 1], 0, DType.INT64), starts, t.full(starts.shape, 1, DType.INT64), "sum")
+    owners = t.narrow(ops.scan(marks, kind="sum", axis=0), 0, 0, count) - 1
+    owners = ops.where(ops.equal(indices, padding), bags, owners)  # a spare bag takes the padding
+    rows = index_select(n, table, 0, indices)
+    rows = rows * t.unsqueeze(weights, 1) if weights else rows
+    kind, empty = ("max", -math.inf) if mode == 2 else ("sum", 0)
+    y = t.put(t.full((bags + 1, table.shape[1]), empty, rows.dtype), owners, rows, kind)
+    sizes = t.put(t.full((bags + 1, 1), 0, y.dtype), owners, t.full((count, 1), 1, y.dtype), "sum")
+    y = ops.where(ops.equal(sizes, 0), 0, y / sizes if mode == 1 else y)
+    return t.narrow(y, 0, 0, bags), None, None, None
+
+
 def _scattered(n: Site, x: Value, axis: int, indices: Value, new: Any, how: str) -> Value:
     if indices.size == 0:
         return x

@@ -123,6 +123,7 @@ def adaptive_average_pool(n: Site, x: Value, sizes: Sequence[int]) -> Value:
 
 @operator("grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(n: Site, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
-    n.require(ops.less(ops.absolute(t.widen(grid)), 2.0**24), "a point of the grid is not finite")
+    t.expect(not grid.dtype.is_half, "PyTorch rounds each coordinate to the half type")
+    n.require(ops.less(ops.absolute(grid), 2.0**24), "a point of the grid is not finite")
     modes = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
     return sampling.grid_sample(n, x, grid, align_corners=align_corners, mode=modes[0], padding_mode=modes[1])

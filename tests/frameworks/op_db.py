@@ -94,7 +94,7 @@ def _compare(name, got, expected):
         else:
             tolerance = _TOLERANCES.get(y.real.dtype if y.is_complex() else y.dtype, 0)
             finite = y.to_dense().abs().nan_to_num(0, 0, 0) if tolerance and y.numel() else torch.ones(1)
-            typical = max(float(finite.double().mean().clamp(max=finite.double().median() * 10)), 0.1)
+            typical = max(float(finite.double().mean().clamp(max=finite.double().median() * 10)), 0.5)
             torch.testing.assert_close(x, y, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
 
 

@@ -143,6 +143,21 @@ def test_gradients_are_left_to_pytorch(left):
     assert "torch.no_grad" in left[0]
 
 
+def test_weights_are_held_once_for_every_length_and_every_value_of_an_int(compiles):
+    layer = nn.Linear(64, 64)
+
+    def function(x, start):
+        return layer(x)[start:] + start
+
+    compiled = ours(function)
+    for length in range(4, 74):
+        x = torch.randn(length, 64)
+        agree(compiled(x, length // 2), function(x, length // 2))
+    modules = [compiles[0], *compiles[1].modules.values()]
+    weights = {x.ctypes.data for module in modules for x in module.program.constants if x.size >= 64 * 64 * 4}
+    assert (len(compiles), len(weights)) == (2, 1) and len(modules) <= 4
+
+
 def test_bad_data_raises_what_pytorch_raises():
     table = nn.Embedding(4, 2)
     for index in (4, -1):
@@ -388,10 +403,19 @@ def test_an_exported_program_may_depend_on_its_data():
 
 def test_an_exported_program_keeps_its_free_sizes():
     model, x = convolutional()
-    program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch", max=6)}])
     module = cc.compile(program, "llvm")
     for x in torch.randn(8, 3, 16, 16).split([3, 5]):
         agree(torch.from_numpy(module.run({"input": x})[0]), model(x))
+    assert len(module.modules) == 1
+    with pytest.raises(cc.ModelError, match="at most 6"):
+        module.run({"input": torch.randn(7, 3, 16, 16)})
+
+
+def test_an_exported_lstm():
+    model, x = nn.LSTM(3, 4, bidirectional=True, batch_first=True).eval(), torch.randn(2, 3, 3)
+    results, (y, state) = cc.compile(torch.export.export(model, (x,)), TARGET).run({"input": x}), model(x)
+    torch.testing.assert_close(list(map(torch.from_numpy, results)), [y, *state])
 
 
 def test_a_pt2_file_compiles_and_is_then_cached_without_torch(tmp_path):

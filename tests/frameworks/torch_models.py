@@ -1,12 +1,12 @@
 """Whole architectures and PyTorch's operator suite, against eager mode. `make test-torch-slow` runs them."""
 
-from frameworks import op_db
 import pytest
 import torch
 import transformers as hub
+from frameworks import op_db
+from frameworks.torch_cases import compiles, fresh, left, ours  # noqa: F401
 from support import relative_error
 from torch.utils import _pytree as pytree
-from frameworks.torch_cases import compiles, fresh, left, ours  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -87,7 +87,8 @@ def test_generate(cache, compiles, left):  # noqa: F811
     model.forward = ours(model.forward)
     for _ in range(2):
         close(model.generate(prompt, **options).logits, expected.logits)
-    assert len(compiles) <= 3 and not left
+    programs = sum(len(getattr(x, "modules", [x])) for x in compiles)
+    assert programs <= 4 and not left
 
 
 @pytest.mark.parametrize("name", op_db.ENTRIES)

@@ -13,6 +13,8 @@ import sympy
 import torch
 from torch.fx.node import map_aggregate, map_arg
 
+import core_compiler as cc
+
 Formula: TypeAlias = Any
 """An int, or a SymPy expression in the sizes and scalars that vary between calls."""
 
@@ -24,8 +26,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Pow": lambda base, power: math.prod([base] * power) if power in range(9) else base**power,
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
-    "Max": max,
-    "Min": min,
+    "Max": lambda *sizes: functools.reduce(cc.greatest, sizes),
+    "Min": lambda *sizes: functools.reduce(cc.least, sizes),
+    **dict(LessThan=operator.le, StrictLessThan=operator.lt),
+    **dict(GreaterThan=operator.ge, StrictGreaterThan=operator.gt),
 }
 
 
@@ -91,6 +95,8 @@ class Function:
     """The integer inputs of which formulas are made."""
     hints: dict[sympy.Symbol, int] = field(default_factory=dict)
     """What those were when the graph was traced."""
+    ranges: dict[sympy.Symbol, tuple[int, int]] = field(default_factory=dict)
+    """The least and the greatest sizes for which it holds."""
 
 
 @dataclass

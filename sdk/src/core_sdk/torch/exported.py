@@ -69,6 +69,9 @@ def model_of(program: Any) -> Model:
     for number, (result, name) in enumerate(named):
         if isinstance(result, Ref):
             outputs[f"{name} {number}" if name in outputs else name] = result.name
+    # A program holds for sizes of 0 and 1 too, although it is traced as if they were at least 2.
+    spans = ((x, span.lower, span.upper) for x, span in lowered.range_constraints.items() if span.is_int)
+    function.ranges = {x: (int(least) if least > 2 else 0, int(min(most, 2**62))) for x, least, most in spans}
     function.inputs, function.results = inputs, list(outputs.values())
     return Model(function, weights, names=list(outputs))
 

@@ -56,22 +56,36 @@ class Model(cc.Traceable):
         from .scope import Scope
 
         types = self.function.types
-        known: dict[Any, Any] = {
-            name: cc.constant(array(), copy=False) for name, array in self.weights.items()
-        }
-        sizes = [(symbol, x.shape[0]) for symbol, x in zip(self.loose[::-1], arguments[::-1], strict=False)]
-        for name, x in zip(self._given, arguments, strict=False):
+        given = dict(zip(self._given, arguments, strict=False))
+        known = self._symbols(trace, arguments)
+        known |= {name: cc.constant(array(), copy=False) for name, array in self.weights.items()}
+        for name, x in given.items():
             if isinstance(kind := types[name], Tensor):
                 x = t.transpose(x, map(self._order(kind).index, range(x.rank)))
-                sizes += [pair for pair in zip(kind.shape, x.shape, strict=True) if type(pair[0]) is not int]
+                # A size that follows from others is a free size of its own, until it is spelt as they say.
+                x = t.select(x, {axis: t.Span(0, evaluate(n, known)) for axis, n in enumerate(kind.shape)})
             known[name] = x
+        scope = Scope(trace, types, self.function.constants | known)
+        scope.run(self.function.calls)
+        results = ((scope.value(name), types[name]) for name in self.function.results)
+        return [t.transpose(x, self._order(kind)) if x.rank else x for x, kind in results]
+
+    def _symbols(self, trace: cc.Trace, arguments: Sequence[Value]) -> dict[Any, Any]:
+        """The size that each symbol has, given the arguments' shapes."""
+        sizes = [(symbol, x.shape[0]) for symbol, x in zip(self.loose[::-1], arguments[::-1], strict=False)]
+        for name, x in zip(self._given, arguments, strict=False):
+            if isinstance(kind := self.function.types[name], Tensor):
+                traced = (kind.shape[axis] for axis in self._order(kind))
+                sizes += [pair for pair in zip(traced, x.shape, strict=True) if type(pair[0]) is not int]
+        known: dict[Any, Any] = {}
         for formula, size in sorted(sizes, key=lambda pair: not pair[0].is_Symbol):
             offset, term = formula.as_coeff_Add()
             factor, symbol = term.as_coeff_Mul()
             if symbol.is_Symbol:
                 known.setdefault(symbol, (size - int(offset)) // int(factor))
-            t.expect(evaluate(formula, known) == size, f"a size of {size} is not {formula}, as it was traced")
-        scope = Scope(trace, types, self.function.constants | known)
-        scope.run(self.function.calls)
-        results = ((scope.value(name), types[name]) for name in self.function.results)
-        return [t.transpose(x, self._order(kind)) if x.rank else x for x, kind in results]
+            least, most = self.function.ranges.get(formula, (0, 2**62))
+            trace.assume(size >= least, f"the size {formula} was exported as at least {least}")
+            trace.assume(size <= most, f"the size {formula} was exported as at most {most}")
+            for holds in (evaluate(formula, known) <= size, evaluate(formula, known) >= size):
+                trace.assume(holds, f"the inputs' sizes disagree about {formula}")
+        return known

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ import core_compiler as cc
 from core_compiler import DType, Value
 
 from ..onnx import tensors as t
-from ..onnx.scope import Call as OnnxCall
+from ..onnx.scope import Call as OnnxCall, values_in
 from . import operators as operators
 from .calls import Call, Number, Ref, Tensor, evaluate, leaves, overload, read, symbols_in
 from .table import lowering_of
@@ -50,7 +50,7 @@ def bound(call: Call, types: Mapping[str, Any]) -> Call:
 
 
 class _Known(dict[Any, Any]):
-    """A size that the data decides is asked for when it is first needed."""
+    """A number that the data decides becomes a size when it is first needed as one."""
 
     def __init__(self, trace: Any, known: Mapping[Any, Any]) -> None:
         super().__init__(known)
@@ -58,11 +58,15 @@ class _Known(dict[Any, Any]):
         self.computed: dict[Any, Value] = {}
 
     def __missing__(self, symbol: Any) -> Any:
-        return self.trace.ask(self.computed[symbol], f"{symbol} is known only at run time").item()
+        if (number := self.computed[symbol]).dtype.is_integer:
+            return self.trace.count(number, str(symbol))
+        return self.trace.ask(number, f"{symbol} is known only at run time").item()
 
 
 class Scope:
     """The values of a function's names, and the sizes of its symbols, so far."""
+
+    repeats = 1
 
     def __init__(
         self, trace: cc.Trace | cc.Graph, types: Mapping[str, Any], known: Mapping[Any, Any]
@@ -99,7 +103,7 @@ class Scope:
             t.expect(part is not None, f"its result {call.args[1]} is not supported")
             return self._fitted(part() if callable(part) else part, kind)
         if call.op is torch.ops.higher_order.cond:
-            return self._branch(*map_aggregate(call.args, self.find), kind)
+            return self._branch(*map_aggregate(call.args, self.find))
         if call.op == "aten._local_scalar_dense.default":
             number = t.cast(t.reshape(self.find(call.args[0]), ()), dtype_of(kind.kind))
             return self.known.computed.setdefault(kind.formula, number)
@@ -119,7 +123,7 @@ class Scope:
         result = lowering.lower(Site(self, call), *args, **kwargs)
         return self._fitted(result, kind) if isinstance(kind, Tensor) else result
 
-    def _branch(self, condition: Any, then: Any, otherwise: Any, operands: Any, kinds: Any) -> list[Value]:
+    def _branch(self, condition: Any, then: Any, otherwise: Any, operands: Any) -> list[Value]:
         """Follows `torch.cond`."""
         if isinstance(condition, Value):
             condition = self.known.trace.ask(t.reshape(condition, ()), "a branch depends on the data")
@@ -128,10 +132,7 @@ class Scope:
         scope = Scope(self.trace, function.types, known | dict(zip(function.inputs, operands, strict=True)))
         scope.known.computed |= self.known.computed
         scope.run(bound(call, function.types) for call in function.calls)
-        results = [scope.value(x.name) for x in function.results]
-        for x, kind in zip(results, kinds, strict=True):
-            self.known.update((n, size) for n, size in zip(kind.shape, x.shape, strict=True) if symbols_in(n))
-        return results
+        return [scope.value(x.name) for x in function.results]
 
     def value(self, name: str) -> Value:
         x = self.find(Ref(name))
@@ -149,21 +150,35 @@ class Scope:
         return tuple(evaluate(n, self.known) for n in kind.shape)
 
     def _fitted(self, x: Value, kind: Tensor) -> Value:
+        """A size that the data decides is learnt here. One that is free keeps the lowering's spelling."""
+        for n, size in zip(kind.shape, x.shape, strict=False):
+            if symbols_in(n) == {n} and n not in self.known.computed:
+                self.known.setdefault(n, size)
         shape = self.shape(kind)
-        fits = [n for n in x.shape if n != 1] == [n for n in shape if n != 1]
+        own, wanted = ([n for n in sizes if n != 1] for sizes in (x.shape, shape))
+        fits = len(own) == len(wanted) and (own == wanted or cc.is_free(*own, *wanted))
         t.expect(fits, f"its result would have shape {x.shape}, where PyTorch's has {shape}")
-        return t.reshape(t.cast(x, dtype_of(kind.dtype)), shape)
+        return t.reshape(t.cast(x, dtype_of(kind.dtype)), [n if n == 1 else own.pop(0) for n in shape])
 
 
-class Site:
-    """One call, as its lowering sees it. `dtype` and `shape` are those of its first result."""
+class Site(OnnxCall):
+    """One call, as its lowering sees it, and as the ONNX lowerings that serve it do.
 
-    indices, positions = OnnxCall.indices, OnnxCall.positions
-    numbers = list
+    `dtype` and `shape` are those of its first result.
+    """
 
     def __init__(self, scope: Scope, call: Call) -> None:
-        self.scope, self.call = scope, call
-        self.op: str = call.op.split(".")[1]
+        self.scope: Any = scope
+        self.call, self.name, self.op, self.held = call, call.name, call.op.split(".")[1], []
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.call.op})"
+
+    def live(self) -> Iterator[Value]:
+        return values_in(self.held)
+
+    def sizes(self, x: Any) -> list[int]:
+        return list(x)
 
     @cached_property
     def result(self) -> Tensor:
@@ -176,7 +191,7 @@ class Site:
 
     @property
     def shape(self) -> cc.Shape:
-        return self.scope.shape(self.result)
+        return tuple(self.scope.shape(self.result))
 
     def type_of(self, place: int) -> Tensor:
         """The traced type of a tensor among the arguments."""
@@ -193,17 +208,6 @@ class Site:
             return kind.kind() if isinstance(kind, Number) else x
 
         return dtype_of(torch.result_type(*(example(self.call.args[place]) for place in places)))
-
-    def require(self, condition: Value, problem: str) -> None:
-        """Makes a run fail unless `condition` holds everywhere. `torch.compile` then asks PyTorch."""
-        if condition.size:
-            self.scope.trace.require(condition, f"{self.call.name!r} ({self.call.op}): {problem}")
-
-    def chosen(self, mask: Value, axis: int = 0) -> Value:
-        """The flat positions at which `mask` is true, whose number is the result's size along `axis`."""
-        flags = t.cast(t.cast(t.reshape(mask, [-1]), DType.BOOL), DType.INT64)
-        self.scope.known.computed[self.result.shape[axis]] = t.reshape(t.reduce(flags, "sum", 0), ())
-        return t.argsort(flags, 0, self.shape[axis], descending=True)
 
     def places(self, x: Value, extent: int) -> Value:
         """`x`, checked to hold positions along an axis that do not count from its end."""

@@ -242,7 +242,10 @@ def copy(n: Site, _old: Value, new: Any, _non_blocking: bool) -> Value:
 
 @operator("_assert_async", "_assert_scalar")
 def check(n: Site, condition: Any, message: str = "an assertion fails") -> None:
-    n.require(typed(condition, DType.BOOL), message)
+    if isinstance(condition, Value):
+        n.require(t.cast(condition, DType.BOOL), message)
+    else:
+        n.assume(condition, message)
 
 
 @operator("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")

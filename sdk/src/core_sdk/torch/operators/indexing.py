@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from core_compiler import DType, Value, ops
 
 from ...onnx import tensors as t
-from ...onnx.operators import indexing as onnx
+from ...onnx.operators import indexing as onnx, selection
 from ..table import operator
 from .elementwise import typed
 
@@ -57,7 +57,9 @@ def _indexed(n: Site, x: Value, indices: Sequence[Value | None]) -> tuple[list[i
 def index(n: Site, x: Value, indices: Sequence[Value | None]) -> Value:
     (*whole, mask), first = indices, len(indices) - 1
     if mask and mask.dtype is DType.BOOL and not any(whole):
-        return ops.gather(t.merge(x, first, first + mask.rank), n.chosen(mask, first), axis=first)
+        return selection.compress(
+            n, t.merge(x, first, first + mask.rank), t.reshape(mask, [mask.size]), axis=first
+        )
     given = {axis: index for axis, index in enumerate(indices) if index and index.dtype.size > 1}
     # Indices that make a grid, as when an image is resized, go an axis at a time in any layout.
     spreads = [(index.size, *(1,) * (max(given) - axis)) for axis, index in given.items()]
@@ -71,14 +73,14 @@ def index(n: Site, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @operator("nonzero.default")
 def nonzero(n: Site, x: Value) -> Value:
-    strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.rank)]
-    return ops.rem(t.unsqueeze(n.chosen(x), 1) / t.along(strides, 0, 1), t.along(x.shape, 0, 1))
+    return t.move(selection.non_zero(n, x), 0, 1)
 
 
 @operator("masked_select.default")
 def masked_select(n: Site, x: Value, mask: Value) -> Value:
-    shape = ops.where(mask, x, x).shape
-    return ops.gather(t.reshape(t.broadcast(x, shape), [-1]), n.chosen(t.broadcast(mask, shape)), axis=0)
+    shape = ops.broadcast_shape(x.shape, mask.shape)
+    x, mask = (t.merge(t.broadcast(y, shape), 0, len(shape)) for y in (x, mask))
+    return selection.compress(n, x, mask, axis=0)
 
 
 @operator("masked_scatter")
@@ -142,7 +144,9 @@ def _scattered(n: Site, x: Value, axis: int, indices: Value, new: Any, how: str)
     if indices.size == 0:
         return x
     new = typed(new, x.dtype)
-    new = t.select(new, dict(enumerate(map(range, indices.shape)))) if new.size != 1 else new
+    new = (
+        t.select(new, {a: t.Span(0, size) for a, size in enumerate(indices.shape)}) if new.size != 1 else new
+    )
     places = n.places(indices, x.shape[axis])
     return onnx.scatter_elements(n, x, places, t.broadcast(new, indices.shape), axis=axis, reduction=how)
 

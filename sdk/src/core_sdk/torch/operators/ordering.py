@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import core_compiler as cc
 from core_compiler import DType, Value, ops
 
 from ...onnx import tensors as t
@@ -83,7 +84,7 @@ def search(
     wanted = t.reshape(wanted, [-1]) if rows.rank == 1 else wanted
     beyond = ops.less if right or side == "right" else ops.less_equal
     start, stop = (t.full(wanted.shape, end, DType.INT64) for end in (0, extent))
-    for _ in range(int(extent).bit_length()):
+    for _ in range(cc.bound(extent).bit_length()):
         middle = ops.shift_right(start + stop, 1)
         found = ops.bit_or(beyond(wanted, _picked(rows, -1, middle)[0]), ops.equal(start, stop))
         start, stop = ops.where(found, start, middle + 1), ops.where(found, middle, stop)

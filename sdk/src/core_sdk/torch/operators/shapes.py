@@ -100,32 +100,32 @@ def repeat(n: Site, x: Value, repeats: Sequence[int]) -> Value:
     return onnx.tile(n, t.unsqueeze(x, *range(len(repeats) - x.rank)), repeats)
 
 
-def _start(start: int | None, extent: int) -> int:
-    return 0 if start is None else max(start + extent, 0) if start < 0 else start
+def _start(n: Site, start: int | None, extent: int) -> int:
+    """Counted from the beginning. One that is free is taken to keep the sign that it can have."""
+    if not start:
+        return 0
+    backwards = (start <= 0) is True
+    n.assume(start < 0 if backwards else start >= 0, "a position changes its sign")
+    return cc.greatest(start + extent, 0) if backwards else start
 
 
 def _sliced(x: Value, axis: int, start: int, step: int, count: int) -> Value:
-    axis = t.axis_of(axis, x.rank)
-    if count == x.shape[axis]:
-        return x
-    spans = [(start, step, count) if a == axis else (0, 1, extent) for a, extent in enumerate(x.shape)]
-    starts, steps, shape = zip(*spans, strict=True)
-    return ops.strided_slice(x, starts=starts, steps=steps, shape=shape)
+    return t.select(x, {axis: t.Span(start, count, step)})
 
 
 @operator("slice.Tensor", "slice_copy")
 def slice_(n: Site, x: Value, axis: int, start: int | None, _end: int | None, step: int) -> Value:
-    return _sliced(x, axis, _start(start, x.shape[axis]), step, n.shape[axis])
+    return _sliced(x, axis, _start(n, start, x.shape[axis]), step, n.shape[axis])
 
 
 @operator("select.int", "select_copy")
 def select(n: Site, x: Value, axis: int, place: int) -> Value:
-    return _sliced(x, axis, _start(place, x.shape[axis]), 1, 1)
+    return _sliced(x, axis, _start(n, place, x.shape[axis]), 1, 1)
 
 
 @operator("split_with_sizes")
 def split(n: Site, x: Value, sizes: list[int], axis: int) -> list[Value]:
-    return onnx.pieces(x, axis, sizes)
+    return onnx.pieces(n, x, axis, sizes)
 
 
 @operator("cat", "prims.cat")
@@ -135,7 +135,7 @@ def concat(n: Site, parts: Sequence[Value], axis: int) -> Value:
 
 @operator("slice_scatter")
 def slice_scatter(n: Site, x: Value, new: Value, axis: int, start: int | None, _end: Any, step: int) -> Value:
-    start, count, new = _start(start, x.shape[axis]), new.shape[axis], t.cast(new, x.dtype)
+    start, count, new = _start(n, start, x.shape[axis]), new.shape[axis], t.cast(new, x.dtype)
     if count == 0 or count == x.shape[axis]:
         return x if count == 0 else new
     if step == 1:
@@ -153,10 +153,11 @@ def pad(n: Site, x: Value, counts: Sequence[int], fill: Any = 0) -> Value:
     return ops.pad(x, typed(fill, x.dtype), pads=pairs[::-1], mode=mode)
 
 
-def _places(shape: Sequence[int], strides: Sequence[int], offset: int, extent: int) -> Value:
+def _places(n: Site, shape: Sequence[int], strides: Sequence[int], offset: int, extent: int) -> Value:
     """Where the elements of a strided view lie among `extent`."""
-    last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    t.expect(offset >= 0 and last < extent, "the view reaches beyond its tensor")
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    for holds in (offset >= 0, last < extent):
+        n.assume(holds, "the view reaches beyond its tensor")
     terms = (t.iota(shape, axis) * stride for axis, stride in enumerate(strides))
     return t.broadcast(sum(terms, t.full((), offset, DType.INT64)), shape)
 
@@ -168,7 +169,7 @@ def _in_memory(
     kind = n.type_of(0)
     t.expect(kind.dense and (offset is None or kind.offset is not None), "it depends on its input's storage")
     offset = 0 if offset is None else offset - evaluate(kind.offset, n.scope.known)
-    return t.transpose(x, kind.order), _places(shape, strides, offset, x.size)
+    return t.transpose(x, kind.order), _places(n, shape, strides, offset, x.size)
 
 
 @operator("as_strided", "as_strided_copy", "prims.as_strided")
@@ -191,8 +192,8 @@ def _diagonal(x: Value, offset: int, *axes: int) -> tuple[Value, Value]:
     """`x` with two of its axes merged as the last, and the places there of their diagonal."""
     rows, columns = (x.shape[axis] for axis in axes)
     flat = t.merge(t.transpose(x, _last(x.rank, axes)), x.rank - 2, x.rank)
-    count = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    return flat, t.iota([count], 0) * (columns + 1) + max(offset, -offset * columns)
+    count = cc.greatest(cc.least(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    return flat, t.iota([count], 0) * (columns + 1) + (offset if offset >= 0 else -offset * columns)
 
 
 def _last(rank: int, axes: Sequence[int]) -> list[int]:
@@ -215,5 +216,5 @@ def diagonal_scatter(n: Site, x: Value, new: Value, offset: int, first: int, sec
 @operator("unfold", lifted=True)
 def unfold(n: Site, x: Value, axis: int, size: int, step: int) -> Value:
     axis = t.axis_of(axis, x.rank)
-    places = _places(((x.shape[axis] - size) // step + 1, size), (step, 1), 0, x.shape[axis])
+    places = _places(n, ((x.shape[axis] - size) // step + 1, size), (step, 1), 0, x.shape[axis])
     return t.move(ops.gather(x, places, axis=axis), axis + 1, -1)

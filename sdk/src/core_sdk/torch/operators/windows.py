@@ -65,17 +65,17 @@ def _greatest(x: Value, taps: Sequence[cc.Array]) -> tuple[Value, Value]:
 def max_pool(n: Site, x: Value, size: Any, strides: Any, pads: Any, dilations: Any, ceil: bool) -> Any:
     x, attrs = _pooled(n, x, size, strides, pads, dilations)
     spatial = x.shape[2:]
-    window = onnx._ceiled(onnx.window_of(spatial, **attrs), spatial, ceil)
+    window = onnx.ceiled(onnx.window_of(spatial, **attrs), spatial, ceil)
 
     def places() -> Value:
         taps = []
-        for under, extent in zip(onnx._taps(window, spatial), spatial, strict=True):
+        for under, extent in zip(onnx.taps_of(window, spatial), spatial, strict=True):
             inside = np.ma.masked_outside(under, 0, extent - 1)  # padding repeats the nearest tap inside
             t.expect(inside.count(1).all(), "a window lies wholly in the padding")
             taps.append(under.clip(inside.min(1).data[:, None], inside.max(1).data[:, None]))
         return _greatest(x, taps)[1]
 
-    return onnx._pool(x, window, "max"), places
+    return onnx.pool(x, window, "max"), places
 
 
 @operator("avg_pool2d", "avg_pool3d", wide=True)
@@ -86,12 +86,12 @@ def average_pool(
     if divisor is None and x.dtype.is_float:
         return onnx.average_pool(n, x, ceil_mode=ceil, count_include_pad=count_pads, **attrs)
     stated = onnx.window_of(x.shape[2:], **attrs)
-    window = onnx._ceiled(stated, x.shape[2:], ceil)
+    window = onnx.ceiled(stated, x.shape[2:], ceil)
     if divisor is not None:
-        return onnx._pool(x, window, "sum") / divisor
+        return onnx.pool(x, window, "sum") / divisor
     counted = t.pad(t.full((1, 1, *x.shape[2:]), 1, x.dtype), dict(enumerate(stated.pads, 2)), count_pads)
     overhang = tuple((0, all_of[1] - own[1]) for all_of, own in zip(window.pads, stated.pads, strict=True))
-    return onnx._pool(x, window, "sum") / onnx._pool(counted, replace(window, pads=overhang), "sum")
+    return onnx.pool(x, window, "sum") / onnx.pool(counted, replace(window, pads=overhang), "sum")
 
 
 def _bins(extent: int, count: int) -> tuple[cc.Array, cc.Array]:
@@ -111,7 +111,8 @@ def adaptive_max_pool(n: Site, x: Value, sizes: Sequence[int]) -> tuple[Value, V
 def adaptive_average_pool(n: Site, x: Value, sizes: Sequence[int]) -> Value:
     for axis, count in enumerate(sizes, x.rank - len(sizes)):
         if x.shape[axis] % count == 0:
-            x = t.mean(t.reshape(x, (*x.shape[:axis], count, -1, *x.shape[axis + 1 :])), axis + 1)
+            split = count, x.shape[axis] // count
+            x = t.mean(t.reshape(x, (*x.shape[:axis], *split, *x.shape[axis + 1 :])), axis + 1)
         else:
             taps, counted = _bins(x.shape[axis], count)
             mask = cc.constant(counted.reshape(*taps.shape, *(1,) * (x.rank - axis - 1)))

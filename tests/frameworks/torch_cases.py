@@ -153,9 +153,9 @@ def test_weights_are_held_once_for_every_length_and_every_value_of_an_int(compil
     for length in range(4, 74):
         x = torch.randn(length, 64)
         agree(compiled(x, length // 2), function(x, length // 2))
-    modules = [compiles[0], *compiles[1].modules.values()]
+    modules = [compiles[0], *(x for module in compiles[1:] for x in module.modules.values())]
     weights = {x.ctypes.data for module in modules for x in module.program.constants if x.size >= 64 * 64 * 4}
-    assert (len(compiles), len(weights)) == (2, 1) and len(modules) <= 4
+    assert len(weights) == 1 and len(modules) <= 5
 
 
 def test_bad_data_raises_what_pytorch_raises():

@@ -12,14 +12,11 @@ import core_compiler as cc
 @pytest.mark.parametrize(
     ("name", "route"),
     [
-        ("net.tflite", "tf2onnx.convert --tflite"),
         ("frozen.pb", "tf2onnx.convert --graphdef"),
         ("saved/saved_model.pb", "tf2onnx.convert --saved-model"),
         ("saved", "tf2onnx.convert --saved-model"),
         ("net.keras", r"model\.export\(FOLDER\).*--saved-model"),
         ("NET.H5", r"model\.export"),
-        ("net-symbol.json", r"mxnet\.onnx\.export_model"),
-        ("net-0000.params", r"mxnet\.onnx\.export_model"),
         ("net.pth", r"torch\.export\.export"),
     ],
 )

@@ -13,17 +13,16 @@ _TF2ONNX = "convert it to ONNX with `python -m tf2onnx.convert {} --output model
 _ROUTES = {
     "a TensorFlow SavedModel": _TF2ONNX.format("--saved-model FOLDER"),
     "a TensorFlow graph": _TF2ONNX.format("--graphdef FILE --inputs NAME:0 --outputs NAME:0"),
-    "a TFLite model": _TF2ONNX.format("--tflite FILE"),
     "a Keras model": "write it with `model.export(FOLDER)`, and " + _TF2ONNX.format("--saved-model FOLDER"),
-    "an MXNet model": "convert it to ONNX with `mxnet.onnx.export_model(SYMBOL, PARAMS, ...)`",
+    "an MXNet model": "save it with `export` or `save_checkpoint`, and install core-plugin-mxnet, "
+    "which reads NAME-symbol.json",
     "a PyTorch model that has not been exported": "give `torch.export.export(model, inputs)` or "
     'the .pt2 file that it is saved as, or use `torch.compile(model, backend="core")`',
 }
-_SAVED_MODEL, _GRAPH, _TFLITE, _KERAS, _MXNET, _TORCH = _ROUTES
+_SAVED_MODEL, _GRAPH, _KERAS, _MXNET, _TORCH = _ROUTES
 _ENDINGS = {
     "saved_model.pb": _SAVED_MODEL,
     ".pb": _GRAPH,
-    ".tflite": _TFLITE,
     ".keras": _KERAS,
     ".h5": _KERAS,
     "-symbol.json": _MXNET,

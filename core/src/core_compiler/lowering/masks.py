@@ -45,7 +45,7 @@ def _masked(anchor: Value, whole: Sequence[Tensor]) -> Sequence[Tensor] | None:
 
     if op is ops.matmul:
         return filled(0, [-1], 0), filled(1, [-2], 0)
-    if op is ops.conv and not is_free(first.shape[-1], *anchor.inputs[1].shape):
+    if op.define is ops.conv.define and not is_free(first.shape[-1], *anchor.inputs[1].shape):
         return filled(0, range(1, first.rank - 1), attrs["fill"]), whole[1]
     if op is ops.pool:
         return [filled(0, range(1, first.rank - 1), neutral(attrs["kind"]))]

@@ -151,6 +151,3 @@ class Panels:
         for i, j, total in tile:
             live = min(self.dot.lanes, columns - j * self.dot.lanes)
             yield m + i, n + j * self.dot.lanes + ir.lane(live), ir.lanes_of(total, 0, live)
-
-
-Problem = Operands

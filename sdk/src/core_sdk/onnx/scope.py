@@ -60,6 +60,8 @@ class Scope:
     position: int = 0
     repeats: int = 1
     """How many times the loops around it are unrolled."""
+    selected: dict[Value, Value] = field(default_factory=dict)
+    """Where each tensor is not zero. An exporter asks again at each use, and the counts must be one size."""
 
     def run(self, body: Body, inputs: Sequence[Any]) -> list[Any]:
         expect(self.depth <= MAX_DEPTH, TOO_DEEP)

@@ -213,7 +213,8 @@ def put(x: Value, places: Value, updates: Value, kind: str = "set") -> Value:
     """`x` with `updates` at the `places` along its first axis."""
     if not updates.size:
         return x
-    rows, news = merge(x, 1, x.rank), reshape(updates, (1, places.size, -1))
+    rows = merge(x, 1, x.rank)
+    news = reshape(updates, (1, places.size, rows.shape[1]))
     result = ops.scatter(unsqueeze(rows, 0), reshape(places, (1, -1, 1)), news, kind=kind)
     return reshape(result, x.shape)
 

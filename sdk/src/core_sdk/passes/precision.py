@@ -67,7 +67,7 @@ def _stored_in_half(
             for group in groups
             if factors[group.anchor] and all(x.op is ops.pool or factors[x] for x in readers[group.root])
         }
-    exact = {*graph.inputs.values(), *map(_viewed, graph.results)}
+    exact = {*graph.inputs.values(), *graph.results, *map(_viewed, graph.results)}
     return {x for x in chosen - exact if x.dtype is DType.FLOAT32 and not x.is_constant}
 
 

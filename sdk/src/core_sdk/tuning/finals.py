@@ -55,7 +55,7 @@ class Finals:
 
     def _build(self, lineup: Lineup) -> cc.Program:
         choices = {self.workloads[task].key: task.choices[n] for task, n in lineup.items()}
-        return cc.Lowering(self.lowering.graph, self.lowering.target, lambda w: choices.get(w.key)).build()
+        return self.lowering.again(lambda w: choices.get(w.key)).build()
 
     def _best_in_place(self, lineups: Sequence[Lineup], programs: Sequence[cc.Program]) -> Lineup:
         """A step of a profile is noisy, so a finalist's time alone counts for a quarter of its score."""

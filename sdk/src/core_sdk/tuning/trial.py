@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from typing import Any
@@ -23,6 +23,8 @@ _COLD_BYTES = 64 << 20
 """Weights beyond this many bytes fall out of any last-level cache."""
 _PERIOD = 262_147
 """A prime: the elements after which a large input repeats, since drawing them is slow."""
+_SIZES = "sizes"
+"""Begins the name of an input that holds free sizes."""
 _SECONDS = 0.03
 """How long to go on repeating one measurement."""
 
@@ -39,20 +41,32 @@ class Excerpt:
     registry: cc.Registry
     model_bytes: int
     """The size of the whole model's weights."""
+    sizes: tuple[tuple[cc.Size, int, int], ...] = ()
+    """Each free size, the number of the input that holds it, and its place there."""
     expected: cc.Array | None = None
     """The definition's result for the seeded inputs, once a trial has worked it out."""
 
     @classmethod
     def of(cls, group: cc.Group, target: cc.Target, model_bytes: int) -> Excerpt:
         numbers = {value: n for n, value in enumerate([*group.inputs, *group.members])}
+        stems = {holder: _SIZES for holder, _ in group.sizes.values()}
         leaves = [
-            x.array() if x.is_constant else cc.TensorSpec(f"x{numbers[x]}", x.shape, x.dtype)
+            x.array()
+            if x.is_constant
+            else cc.TensorSpec(f"{stems.get(x, 'x')}{numbers[x]}", x.shape, x.dtype)
             for x in group.inputs
         ]
         steps = [(x.op, [numbers[y] for y in x.inputs], dict(x.attrs)) for x in group.members]
+        sizes = tuple((size, numbers[holder], place) for size, (holder, place) in group.sizes.items())
         route = tuple(numbers[view] for view in group.route)
         return cls(
-            (*leaves, *steps), numbers[group.anchor], route, target.to_dict(), target.registry, model_bytes
+            (*leaves, *steps),
+            numbers[group.anchor],
+            route,
+            target.to_dict(),
+            target.registry,
+            model_bytes,
+            sizes,
         )
 
     def lower(self, choice: cc.Choice) -> cc.Lowering:
@@ -62,8 +76,12 @@ class Excerpt:
         for entry in self.values:
             if isinstance(entry, tuple):
                 op, operands, attrs = entry
-                members.append(op(*(values[n] for n in operands), **attrs))
-                members[-1].is_constant = False
+                operands = [values[n] for n in operands]
+                members.append(
+                    (replace(op, folds=False) if all(x.is_constant for x in operands) else op)(
+                        *operands, **attrs
+                    )
+                )
                 values.append(members[-1])
             elif isinstance(entry, cc.TensorSpec):
                 values.append(graph.input(entry.name, entry.shape, entry.dtype))
@@ -71,6 +89,7 @@ class Excerpt:
                 values.append(cc.constant(entry))
         graph.output("y", members[-1])
         group = cc.Group(members[-1], values[self.anchor], members, tuple(values[n] for n in self.route))
+        group.sizes = {size: (values[n], place) for size, n, place in self.sizes}
         return cc.Lowering(graph, cc.Target.parse(self.target, self.registry), lambda _: choice, [group])
 
 
@@ -115,8 +134,7 @@ def prepare(excerpt: Excerpt, choice: cc.Choice, remote: str | None) -> Outcome:
     graph = lowering.graph
     inputs = _inputs(probe.ordinary_plan.inputs)
     if (expected := excerpt.expected) is None:
-        with np.errstate(over="ignore"):
-            expected = graph.evaluate(inputs, wide=True)[0].astype(graph.outputs["y"].dtype.numpy)
+        expected = _expected(excerpt, graph, inputs)
     news = expected if excerpt.expected is None else None
     probe.run(device, inputs)
     if fault := _fault(probe, expected):
@@ -132,7 +150,21 @@ def prepare(excerpt: Excerpt, choice: cc.Choice, remote: str | None) -> Outcome:
 
 def _inputs(specs: Sequence[cc.TensorSpec]) -> dict[str, cc.Array]:
     short = seeded_inputs([replace(spec, shape=(min(math.prod(spec.shape), _PERIOD),)) for spec in specs])
+    short |= {
+        name: np.array([2**31 - 1], np.int32) for name in short if name.startswith(_SIZES)
+    }  # kernels clamp them
     return {spec.name: np.resize(short[spec.name], spec.shape) for spec in specs}
+
+
+def _expected(excerpt: Excerpt, graph: cc.Graph, inputs: Mapping[str, cc.Array]) -> cc.Array:
+    sizes, result = {size.name: cc.bound(size) for size, *_ in excerpt.sizes}, graph.outputs["y"]
+    known = {x: _corner(inputs[name], cc.sizes.resolve(x.shape, sizes)) for name, x in graph.inputs.items()}
+    with np.errstate(over="ignore"):
+        return cc.evaluate([result], known, wide=True, sizes=sizes)[0].astype(result.dtype.numpy)
+
+
+def _corner(array: cc.Array, shape: cc.Shape) -> cc.Array:
+    return array[(*map(slice, shape), ...)]
 
 
 def _fault(probe: Probe, expected: cc.Array) -> str | None:
@@ -140,7 +172,7 @@ def _fault(probe: Probe, expected: cc.Array) -> str | None:
         return overrun
     graph = probe.lowering.graph
     result = graph.outputs["y"]
-    found = probe.array(result)
+    found = _corner(probe.array(result), expected.shape)
     allowed = tolerance({value.dtype for value in graph.values()})
     if result.dtype.is_float:
         wrong = wrong_elements(found, expected, result.dtype, 10 * allowed)

@@ -67,7 +67,8 @@ def tune(
     search: Literal["guided", "random", "exhaustive"] | None = None,
     patience: int | None = None,
     seed: int = 0,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int] | int] | None = None,
+    limits: Mapping[str, Sequence[int] | int] | None = None,
     precision: cc.Precision | None = None,
     remote: str | None = None,
     cluster: str | None = None,
@@ -90,7 +91,7 @@ def tune(
         cc.spare(cc.Target.parse(target).registry.files_of(Path(model)), path)
     history = cc.records.read_records(path) if path.exists() else []
     method = _search(search or ("guided" if find_spec("xgboost") else "random"), history, seed)
-    lowering = cc.lower(model, target, shapes=shapes, precision=precision)
+    lowering = cc.lower(model, target, shapes=shapes, limits=limits, precision=precision)
     cc.records.append_records(path, [])
     bench = (
         ClusterBench(cluster, lowering.target.kind.name, timeout) if cluster else LocalBench(remote, timeout)

@@ -30,7 +30,9 @@ def _take(x: Value, places: Value) -> Value:
 
 @operator("NonZero")
 def non_zero(n: Call, x: Value) -> Value:
-    places = true_places(n, t.reshape(t.cast(x, DType.BOOL), [x.size]))
+    if x not in n.scope.selected:
+        n.scope.selected[x] = true_places(n, t.reshape(t.cast(x, DType.BOOL), [x.size]))
+    places = n.scope.selected[x]
     if x.rank == 1:
         return t.unsqueeze(places, 0)
     strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.rank)]

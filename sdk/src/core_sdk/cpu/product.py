@@ -43,14 +43,19 @@ def _short(height: int) -> int:
     return ceil_div(height, 2) if height > 3 else height
 
 
+def _likely_cycles(vectors: int, shape: tuple[int, int]) -> float:
+    height = shape[0]
+    covered = (
+        (n, n - n % height + (n % height and (height if n % height > _short(height) else _short(height))))
+        for n in _LIKELY_ROWS
+    )
+    return sum(cover_cycles(rows, vectors, shape) / n for n, rows in covered) * (2 if height > 8 else 1)
+
+
 def _tile_cycles(w: cc.Workload, c: Contraction, vectors: int, shape: tuple[int, int]) -> float:
     height = shape[0]
     if cc.is_free(c.rows):
-        covered = (
-            (n, n - n % height + (n % height and (height if n % height > _short(height) else _short(height))))
-            for n in _LIKELY_ROWS
-        )
-        return sum(cover_cycles(rows, vectors, shape) / n for n, rows in covered) * (2 if height > 8 else 1)
+        return _likely_cycles(vectors, shape)
     # Rows that are not evenly spaced each need a pointer, of which few fit in registers.
     crowded = height > 8 and w.op == "conv" and c.total_depth != c.depth[-1] and w.shape[-2] % height
     return cover_cycles(c.rows, vectors, shape) * (1.2 if crowded else 1)
@@ -86,7 +91,13 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
     operands = _operands(w)
     c, vectors = operands.contraction, cc.bound(operands.vectors)
     shapes = tile_shapes(w.target.machine, cc.bound(c.rows), vectors)
-    for shape in sorted(shapes, key=lambda shape: _tile_cycles(w, c, vectors, shape))[:10]:
+    ranked = sorted(shapes, key=lambda shape: _tile_cycles(w, c, vectors, shape))
+    if w.op == "matmul" and cc.is_constant(w.inputs[1]):
+        # The width decides how weights are packed. With one for any rows, a model's programs share them.
+        every = tile_shapes(w.target.machine, _LIKELY_ROWS[-1], vectors)
+        _, width = min(every, key=lambda shape: _likely_cycles(vectors, shape))
+        ranked.insert(0, next(shape for shape in ranked if shape[1] == width))
+    for shape in list(dict.fromkeys(ranked))[:10]:
         yield from _loops(w, operands, *shape)
 
 

@@ -67,7 +67,7 @@ def run(
     reaching = list(suite.reaching(samples)) if hosted or own_schedules else []
     if hosted or own_schedules or only:
         more = suite.samples(case for case in draws if case.name in wanted)
-        room = None if thorough else max(_ENOUGH - len(reaching), _ENOUGH * hosted)
+        room = 3 * _ENOUGH if thorough else max(_ENOUGH - len(reaching), _ENOUGH * hosted)
         found = list(islice(suite.reaching(more) if hosted or own_schedules else more, room))
         samples, reaching = [*samples, *found], [*found, *reaching]
     if hosted:

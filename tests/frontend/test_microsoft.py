@@ -1,55 +1,13 @@
 """ONNX Runtime's own operators, against ONNX Runtime."""
 
-import itertools
-
 import ml_dtypes
 import numpy as np
 import pytest
-from frontend.models import assert_close, check, fused_ops, model_of, onnx_runtime, real
+from frontend.models import assert_close, model_of, onnx_runtime, real
+from frontend.nodes import Constant, agree, codes, f32, i32, rng, single, u8, weights
 from onnx import helper
-from support import random_array
 
 import core_compiler as cc
-
-rng = np.random.default_rng(0)
-f32, i32, u8 = np.float32, np.int32, np.uint8
-
-
-class Constant:
-    def __init__(self, array):
-        self.array = np.asarray(array)
-
-
-def single(op, *inputs, outputs="y", domain="com.microsoft", opset=21, free=None, **attrs):
-    """A model of one node, and its inputs. An output "_" is left out."""
-    names = [f"x{n}" if x is not None else "" for n, x in enumerate(inputs)]
-    given = {name: x for name, x in zip(names, inputs, strict=True) if name}
-    feed = {name: np.asarray(x) for name, x in given.items() if not isinstance(x, Constant)}
-    constants = {name: x.array for name, x in given.items() if isinstance(x, Constant)}
-    model = model_of("", feed, outputs.replace("_", ""), opset, free, **constants)
-    results = [name.strip("_") for name in outputs.split()]
-    model.graph.node.append(helper.make_node(op, names, results, domain=domain, **attrs))
-    return model, feed
-
-
-def agree(*arguments, tolerance=1e-4, steps=1, target="llvm", **options):
-    model, feed = single(*arguments, **options)
-    module = cc.compile(model, target)
-    for result, expected in zip(module.run(feed), onnx_runtime(model)(feed), strict=True):
-        if expected.dtype.itemsize == 1:
-            assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
-            assert np.abs(result.astype(int) - expected).max() <= steps
-        else:
-            assert_close([result], [expected], tolerance)
-    return module
-
-
-def weights(*shape, seed=1):
-    return Constant(real(*shape, seed=seed) / 4)
-
-
-def codes(*shape, dtype="uint8"):
-    return random_array(rng, shape, dtype)
 
 
 def short(case):
@@ -136,124 +94,6 @@ def test_operators_that_onnx_runtime_has_only_on_gpus():
         assert_close(
             cc.compile(model, "llvm").run(feed), onnx_runtime(model_of(text, feed, axes=[1, 2]))(feed)
         )
-
-
-def masks(keys, queries=5):
-    flags = np.arange(keys) < i32([[keys], [keys - 2]])
-    planes = rng.random((2, queries, keys)) < 0.7
-    planes[..., 0] = True
-    return [None, i32([keys, 2]), i32([keys, 4, 0, 1]), i32(flags), i32(planes)]
-
-
-@pytest.mark.parametrize(("mask", "past"), list(itertools.product(range(5), [0, 3])))
-def test_attention(mask, past):
-    bias = real(1 + mask % 2, 2, 5, 5 + past) if mask > 2 and not past else None
-    inputs = [X, weights(8, 36), weights(36), masks(5 + past)[mask], real(2, 2, 2, past, 6) if past else None]
-    options = (
-        dict(outputs="y p", unidirectional=int(mask != 2))
-        if past
-        else dict(scale=0.3, mask_filter_value=-3.0)
-    )
-    assert "attention" in fused_ops(agree("Attention", *inputs, bias, num_heads=2, **options))
-
-
-def test_attention_with_wider_values():
-    agree("Attention", X, weights(8, 20), weights(20), num_heads=2, qkv_hidden_sizes=[4, 4, 12])
-
-
-@pytest.mark.parametrize("past", [0, 3])
-def test_quantised_attention(past):
-    scales = [f32(0.01), Constant(np.linspace(0.001, 0.003, 24, dtype="f"))]
-    inputs = [
-        codes(2, 5, 8),
-        Constant(codes(8, 24, dtype="int8") // 2),
-        weights(24),
-        *scales,
-        masks(5 + past)[3],
-    ]
-    inputs += [u8(128), None, real(2, 2, 2, past, 4) if past else None]
-    agree("QAttention", *inputs, num_heads=2, unidirectional=1, outputs="y p" if past else "y")
-
-
-K, V, PAST = real(2, 7, 8), real(2, 7, 12), [real(2, 2, 3, 4), real(2, 2, 3, 4, seed=1)]
-
-
-@pytest.mark.parametrize(
-    ("inputs", "options"),
-    [
-        *(([X, K, V, weights(28), mask], {}) for mask in masks(7)[:2] + masks(7)[3:]),
-        ([X, K, V, None, i32([7, 3, 0, 5, 10, 0, 7, 14])], {}),
-        ([X, K, V, None, None, real(2, 1, 5, 7)], dict(scale=0.2)),
-        ([X, *PAST, weights(24)], {}),
-        ([X, SKIP, X], dict(unidirectional=1, outputs="y k v")),
-        ([X, K, K], dict(unidirectional=1)),
-        ([X, SKIP, X, weights(24), masks(8)[3], None, *PAST], dict(unidirectional=1, outputs="y k v")),
-        ([X, SKIP, X, None, None, None, *PAST], dict(outputs="y k v")),
-    ],
-)
-def test_multi_head_attention(inputs, options):
-    agree("MultiHeadAttention", *inputs, num_heads=2, **options)
-
-
-def test_packed_heads_mean_what_separate_ones_do():
-    model, feed = single("MultiHeadAttention", X, SKIP, X * 2, num_heads=2)
-    packed = np.stack([x.reshape(2, 5, 2, 4) for x in feed.values()], 3)
-    for inputs in ([packed], [X, packed[:, :, :, 1:]]):
-        other, given = single("MultiHeadAttention", *inputs, num_heads=2)
-        assert_close(cc.compile(other, "llvm").run(given), onnx_runtime(model)(feed))
-
-
-def tables(width):
-    angles = np.outer(np.arange(16), 0.7 ** np.arange(width)).astype("f")
-    return Constant(np.cos(angles)), Constant(np.sin(angles))
-
-
-@pytest.mark.parametrize("interleaved", [0, 1])
-@pytest.mark.parametrize(
-    ("x", "positions", "options"),
-    [
-        (real(2, 3, 16), [[0, 1, 2], [5, 9, 7]], {}),
-        (real(2, 2, 3, 8), [4], {}),
-        (real(2, 3, 24), [4], dict(num_heads=2, rotary_embedding_dim=8)),
-    ],
-)
-def test_rotary_embedding(x, positions, options, interleaved):
-    agree("RotaryEmbedding", x, np.int64(positions), *tables(4), interleaved=interleaved, **options)
-
-
-@pytest.mark.parametrize(
-    ("queries", "past", "ends", "extra", "options"),
-    [
-        (5, 0, [5, 5], {}, {}),
-        (5, 0, [5], {}, dict(do_rotary=1, packed=True)),
-        (1, 6, [7, 4], {}, dict(do_rotary=1, rotary_interleaved=1)),
-        (3, 4, [7], {}, dict(do_rotary=1, local_window_size=2, scale=0.5)),
-        (1, 12, [7, 4], {}, {}),
-        (3, 4, [7], {}, dict(softcap=1.5, smooth_softmax=1)),
-        (3, 4, [7], {11: real(4), 10: real(1, 4, 3, 7)}, {}),
-        (3, 4, [7], {9: np.int64([[8, 2, 3]])}, dict(do_rotary=1)),
-        (3, 4, [7], {}, dict(causal=0)),
-        (3, 4, [7], {}, dict(qk_output=2)),
-    ],
-)
-def test_group_query_attention(queries, past, ends, extra, options):
-    batch, options = len(ends), dict(options)
-    qkv = [real(batch, queries, 16 * heads, seed=n) for n, heads in enumerate([4, 2, 2])]
-    qkv = [np.concatenate(qkv, 2), None, None] if options.pop("packed", False) else qkv
-    caches = [real(batch, 2, past, 16, seed=n) for n in range(2)]
-    for cache, (row, end) in itertools.product(caches, enumerate(ends)):
-        cache[row, :, end:] = np.nan if past > max(ends) else 0
-    inputs = [*qkv, *caches, i32(ends) - 1, Constant(i32(max(ends))), *tables(8)]
-    inputs += [extra.get(n) for n in range(9, 12)]
-    inputs[7:9] = inputs[7:9] if "do_rotary" in options else [None, None]
-    outputs = "y k v s" if "qk_output" in options else "y k v"
-    model, feed = single(
-        "GroupQueryAttention", *inputs, num_heads=4, kv_num_heads=2, outputs=outputs, **options
-    )
-    both = cc.compile(model, "llvm").run(feed), onnx_runtime(model)(feed)
-    for results, (row, end) in itertools.product(both, enumerate(ends)):
-        results[1][row, :, end:] = results[2][row, :, end:] = 0  # these rows are unspecified
-    assert_close(*both)
 
 
 def quantised(*shape, dtype="uint8", scale=0.02, zero=100):
@@ -407,37 +247,69 @@ def test_a_model_saved_for_one_cpu_says_how_to_save_it():
         cc.compile(model, "llvm")
 
 
-def test_a_decoder_layer_is_one_program_for_every_batch_and_length():
-    text = """n = SimplifiedLayerNormalization(x, g)
-        qkv = com.microsoft.MatMulNBits<K=32, N=128, block_size=16>(n, w, s)
-        shape = Shape(mask) length = Gather(shape, one) total = Cast<to=6>(length)
-        sums = ReduceSum(mask, axes) less = Sub(sums, one) last = Cast<to=6>(less)
-        y, k, v = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1>(
-            qkv, "", "", pk, pv, last, total, cos, sin)"""
-    feeds = [
-        {"x": real(b, new, 32), "mask": np.ones((b, old + new), "int64")}
-        | {"pk": real(b, 2, old, 16), "pv": real(b, 2, old, 16, seed=1)}
-        for b, old, new in [(2, 0, 9), (2, 9, 1), (1, 4, 3), (1, 7, 1)]
-    ]
-    cache = ["batch", 2, "past", 16]
-    free = {"x": ["batch", "new", 32], "mask": ["batch", "total"], "pk": cache, "pv": cache}
-    cos, sin = (x.array for x in tables(8))
-    constants = dict(g=real(32), w=codes(128, 2, 8), s=real(128, 2) / 20, cos=cos, sin=sin, one=1, axes=[1])
-    assert len(check(text, feeds, "y k v", free=free, **constants).modules) == 1
+@pytest.mark.parametrize(
+    ("activation", "options"),
+    [
+        (
+            "swiglu",
+            dict(
+                normalize_routing_weights=1,
+                swiglu_fusion=1,
+                swiglu_limit=1.0,
+                activation_alpha=1.7,
+                activation_beta=1.0,
+            ),
+        ),
+        ("gelu", {}),
+        ("silu", {}),
+    ],
+)
+def test_experts(activation, options):
+    wide = 12 if activation == "swiglu" else 6
+    inputs = [X, real(10, 4), weights(4, wide, 8), weights(4, wide), weights(4, 8, 6), weights(4, 8)]
+    agree("MoE", *inputs, k=2, activation_type=activation, **options)
 
 
-def test_an_encoder_layer_is_one_program_for_every_batch_and_length():
-    text = """e, m = com.microsoft.EmbedLayerNormalization(ids, "", words, places, "", g, b, mask)
-        a = com.microsoft.Attention<num_heads=2>(e, w, bias, m)
-        c = com.microsoft.Attention<num_heads=2, unidirectional=1>(a, w, bias, mask)
-        y = com.microsoft.SkipLayerNormalization(c, e, g, b)"""
-    feeds = [
-        {
-            "ids": i32(rng.integers(0, 6, shape)),
-            "mask": i32(np.arange(shape[1]) < shape[1] - np.arange(shape[0])[:, None]),
-        }
-        for shape in [(3, 7), (1, 2), (2, 9)]
-    ]
-    constants = dict(words=real(6, 8), places=real(9, 8), g=real(8), b=real(8), w=real(8, 24), bias=real(24))
-    free = dict.fromkeys(feeds[0], ("batch", "length"))
-    assert len(check(text, feeds, free=free, **constants).modules) == 1
+@pytest.mark.parametrize(("bits", "block", "zeros"), [(4, 0, False), (8, 0, False), (4, 16, True)])
+def test_quantised_experts(bits, block, zeros):
+    def layer(rows, depth):
+        scales = real(3, rows, *[depth // 16] * bool(block)) / 2**bits
+        return Constant(codes(3, rows, depth * bits // 8)), Constant(scales), weights(3, rows)
+
+    points = [None] * 3 + [Constant(codes(3, rows, 1)) for rows in (64, 32)] if zeros else []
+    options = dict(activation_type="swiglu", swiglu_fusion=1, normalize_routing_weights=1, k=2)
+    options |= dict(block_size=block) if block else {}
+    agree(
+        "QMoE",
+        real(5, 32),
+        real(5, 3),
+        *layer(64, 32),
+        *layer(32, 32),
+        *points,
+        expert_weight_bits=bits,
+        **options,
+    )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (
+            "CausalConvWithState",
+            [X, weights(5, 1, 3), weights(5), real(2, 5, 2)],
+            dict(activation="silu", outputs="y s"),
+        ),
+        ("CausalConvWithState", [X, weights(8, 1, 3)], dict(channels_last=1, dilation=2, outputs="y s")),
+        (
+            "LinearAttention",
+            [X, SKIP / 3, X * 2, real(2, 2, 4, 4), -abs(real(2, 5, 2)), abs(real(2, 5, 2)) / 3],
+            dict(q_num_heads=2, kv_num_heads=2, outputs="y s"),
+        ),
+        ("LinearAttentionGate", [X, weights(8), real(8), SKIP], dict(outputs="y b")),
+        ("GatedRMSNorm", [X, weights(4), SKIP], {}),
+        ("GatedAdd", [X, SKIP, real(2, 5, 1)], {}),
+    ],
+    ids=short,
+)
+def test_layers_with_a_state(case):
+    agree(case[0], *case[1], **case[2])

@@ -90,3 +90,15 @@ def test_a_product_too_deep_for_int32_does_not_wrap():
     text = "X = DequantizeLinear(x, s) W = DequantizeLinear(w, s) y = MatMul(X, W)"
     x, w = np.full((1, 70_000), 255, np.uint8), np.full((70_000, 2), 127, np.int8)
     check(text, {"x": x}, w=w, s=0.5, tolerance=1e-3)
+
+
+def test_quantised_operators_leave_sizes_free():
+    text = """q, s, z = DynamicQuantizeLinear(x) c = ConvInteger<pads=[1,1,1,1]>(q, w, z)
+        m = MatMulInteger(q, v, z) X = DequantizeLinear(q, s, z) g = GlobalAveragePool(X)"""
+    rng, feeds = (
+        np.random.default_rng(0),
+        [{"x": real(batch, 3, high, 5)} for batch, high in [(2, 4), (1, 7)]],
+    )
+    constants = {"w": random_array(rng, (2, 3, 3, 3), "uint8"), "v": random_array(rng, (5, 4), "uint8")}
+    module = check(text, feeds, "c m g", free={"x": ["batch", 3, "high", 5]}, **constants)
+    assert len(module.modules) == 1

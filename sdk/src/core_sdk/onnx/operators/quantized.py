@@ -172,10 +172,10 @@ def quantize(
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(n: Call, x: Value) -> tuple[Value, Value, Value]:
     # One pass finds the greatest of x and of -x, in a few long rows that can run in parallel.
-    rows = math.gcd(x.size, 32)
-    signed = t.reshape(x, (rows, 1, x.size // rows)) * t.along([1, -1], 0, 2, x.dtype)
-    reach = ops.maximum(t.reduce(t.reduce(signed, "max", 2), "max", 0), 0)
-    above, below = (t.reshape(t.at(reach, 1, side), ()) for side in (0, 1))
+    rows = x if cc.is_free(x.size) else t.reshape(x, (math.gcd(x.size, 32), -1))
+    signed = t.unsqueeze(rows, -2) * t.along([1, -1], 0, 2, x.dtype)
+    reach = ops.maximum(t.reduce(t.reduce(signed, "max", -1), "max", *range(rows.rank - 1)), 0)
+    above, below = (t.reshape(t.at(reach, -2, side), ()) for side in (0, 1))
     scale = ops.where(ops.equal(above + below, 0), 1, (above + below) / 255)
     zero = _rounded(below / scale, cc.constant(0), DType.UINT8)
     return _rounded(x / scale, zero, DType.UINT8), scale, zero
@@ -344,7 +344,7 @@ def add(n: Call, a: Quantized, b: Quantized) -> Any:
 @Quantized.rule("GlobalAveragePool")
 def global_average(n: Call, x: Quantized) -> Any:
     axes, count = range(2, x.q.rank), math.prod(x.q.shape[2:])
-    if not x.narrow or not x.same_along(*axes) or count >= 1 << 23:
+    if not x.narrow or not x.same_along(*axes) or cc.bound(count) >= 1 << 23:
         return NotImplemented
     total = t.reduce(t.cast(x.q, DType.INT32), "sum", *axes)
     return Quantized(total, t.cast(x.zero, DType.INT32) * count, x.scale / count, x.dtype)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import core_compiler as cc
 from core_compiler import DType, Value, ops
 
 from ... import tensors as t
@@ -13,22 +12,22 @@ from ...standard import standard
 from ...table import exactly, microsoft
 
 
-def _heads(x: Value, count: int) -> Value:
+def in_heads(x: Value, count: int) -> Value:
     """Of [batch, tokens, heads * features]."""
     t.expect(x.rank == 3 and count > 0 and x.shape[2] % count == 0, f"{x} does not hold {count} heads")
     return t.move(t.reshape(x, (*x.shape[:2], count, x.shape[2] // count)), 2, 1)
 
 
-def _parts(x: Value, widths: Sequence[int]) -> list[Value]:
+def parts(x: Value, widths: Sequence[int]) -> list[Value]:
     t.expect(sum(widths) == x.shape[-1], f"parts of {widths} do not make {x.shape[-1]}")
     return [t.narrow(x, -1, sum(widths[:n]), sum(widths[: n + 1])) for n in range(len(widths))]
 
 
-def _hidden(visible: Value, fill: float) -> Value:
+def hidden(visible: Value, fill: float) -> Value:
     return ops.where(visible, 0.0, fill)
 
 
-def _attend(
+def attend(
     q: Value,
     k: Value,
     v: Value,
@@ -87,9 +86,17 @@ def _unmasked(n: Call, mask: Value, batch: int, first: int, queries: int, keys: 
     return visible
 
 
-def _written(n: Call, cache: Value, new: Value, starts: Value) -> Any:
+def written(n: Call, cache: Value, new: Value, starts: Value) -> Any:
     """A cache with each batch entry's new tokens, from that entry's start."""
     return standard(n, "TensorScatter", cache, new, t.cast(starts, DType.INT64), opset=24, axis=2)
+
+
+def _along_beams(cache: Value, beams: Value, old: int) -> Value:
+    """Each of the `old` tokens, from the beam that the [batch, beam, token] table names."""
+    entry, token = (t.iota(cache.shape, axis, beams.dtype) for axis in (0, 2))
+    named = t.unsqueeze(t.narrow(t.merge(beams, 0, 2), 1, 0, cache.shape[2]), 1, 3)
+    source = ops.where(ops.less(token, old), entry - ops.rem(entry, beams.shape[1]) + named, entry)
+    return ops.gather_elements(cache, t.broadcast(source, cache.shape), axis=0)
 
 
 def _masked_attention(
@@ -100,6 +107,7 @@ def _masked_attention(
     used: Value | None,
     mask: Value | None,
     bias: Value | None,
+    beams: Value | None = None,
     *,
     unidirectional: int = 0,
     mask_filter_value: float = -10000.0,
@@ -111,19 +119,19 @@ def _masked_attention(
     if past and used:
         (first,) = n.sizes(used)
         present = [
-            _written(n, *pair, t.full([batch], first, DType.INT64)) for pair in zip(past, new, strict=True)
+            written(n, *pair, t.full([batch], first, DType.INT64)) for pair in zip(past, new, strict=True)
         ]
         seen = [t.narrow(x, 2, 0, first + new[0].shape[2]) for x in present]
-    k, v = seen
+    k, v = (_along_beams(x, beams, first) for x in seen) if beams and past else seen
     plane = (1, 1, queries, k.shape[2])
-    masked = mask and _hidden(_unmasked(n, mask, batch, first, *plane[2:]), mask_filter_value)
+    masked = mask and hidden(_unmasked(n, mask, batch, first, *plane[2:]), mask_filter_value)
     future = None
     if unidirectional:
         row = t.iota(plane, 2)
         if first + queries != plane[3]:  # ONNX Runtime hides nothing from the last query
             row = ops.where(ops.less(row, queries - 1), row, plane[3])
-        future = _hidden(ops.less_equal(t.iota(plane, 3), row + first), -math.inf)
-    y, scores, _ = _attend(q, k, v, [masked, bias, future], scale)
+        future = hidden(ops.less_equal(t.iota(plane, 3), row + first), -math.inf)
+    y, scores, _ = attend(q, k, v, [masked, bias, future], scale)
     return y, *present, scores
 
 
@@ -142,7 +150,7 @@ def projected_attention(
     **attrs: Any,
 ) -> tuple[Value, Value]:
     t.expect(not do_rotary, "do_rotary is not supported; export RotaryEmbedding as a node of its own")
-    q, *new = (_heads(x, num_heads) for x in (t.chunks(qkv, 2, 3) if isinstance(qkv, Value) else qkv))
+    q, *new = (in_heads(x, num_heads) for x in (t.chunks(qkv, 2, 3) if isinstance(qkv, Value) else qkv))
     kept = [t.at(past, 0, side) for side in range(2)] if past else []
     used = used if past_present_share_buffer else None
     y, k, v, _ = _masked_attention(n, q, new, kept, used, mask, bias, **attrs)
@@ -161,130 +169,21 @@ def attention(
 ) -> tuple[Value, Value]:
     """Three products, as the model had before it was optimised. A GPU joins them again."""
     widths = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    qkv = [x @ part for part in _parts(weights, widths)]
+    qkv = [x @ part for part in parts(weights, widths)]
     if bias:
-        qkv = [y + part for y, part in zip(qkv, _parts(t.widen(bias), widths), strict=True)]
+        qkv = [y + part for y, part in zip(qkv, parts(t.widen(bias), widths), strict=True)]
     return projected_attention(n, [t.cast(y, x.dtype) for y in qkv], *optional, **attrs)
 
 
 @microsoft("MultiHeadAttention")
 def multi_head_attention(n: Call, *inputs: Any, num_heads: int, **attrs: Any) -> tuple[Value, ...]:
     q, k, v, shift, mask, bias, past_k, past_v, used, beams = exactly(10, inputs)
-    t.expect(not beams, "cache_indirection is not supported; export the model without beam search")
     if not k:
         q, k, v = (t.merge(t.at(q, 3, part), 2, 4) for part in range(3))
     elif not v:
         k, v = (t.merge(t.at(k, 3, part), 2, 4) for part in range(2))
     if shift:  # keys and values that are already in heads come from a cache, and have had theirs
-        shifts = _parts(shift, [q.shape[2], q.shape[2], shift.size - 2 * q.shape[2]])
+        shifts = parts(shift, [q.shape[2], q.shape[2], shift.size - 2 * q.shape[2]])
         q, k, v = (x + part if x.rank == 3 else x for x, part in zip((q, k, v), shifts, strict=True))
-    q, *new = (_heads(x, num_heads) if x.rank == 3 else x for x in (q, k, v))
-    return _masked_attention(n, q, new, [past_k, past_v] if past_k else [], used, mask, bias, **attrs)
-
-
-def _rotated(n: Call, x: Value, positions: Value, cos: Value, sin: Value, interleaved: int) -> Value:
-    """Turns pairs of each head's leading features, by the tables' rows at [batch, tokens] `positions`."""
-    n.require(t.between(positions, 0, cos.shape[0] - 1), "a position is beyond the rotary tables")
-    half, outer = cos.shape[1], x.shape[:3]
-    t.expect(2 * half <= x.shape[3], "the rotary tables are wider than half a head")
-    axis = 4 if interleaved else 3
-    cos, sin = (t.unsqueeze(t.widen(ops.gather(table, positions, axis=0)), 1, axis) for table in (cos, sin))
-    pairs = t.reshape(t.narrow(x, 3, 0, 2 * half), (*outer, *((half, 2) if interleaved else (2, half))))
-    y = t.widen(pairs) * cos + t.widen(t.flip(pairs, axis)) * (sin * t.along([-1, 1], axis, 5, sin.dtype))
-    y = t.cast(t.merge(y, 3, 5), x.dtype)
-    return t.concat([y, t.narrow(x, 3, 2 * half, x.shape[3])], 3) if 2 * half < x.shape[3] else y
-
-
-@microsoft("RotaryEmbedding")
-def rotary_embedding(
-    n: Call,
-    x: Value,
-    positions: Value,
-    cos: Value,
-    sin: Value,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-    is_packed_batching: int = 0,
-) -> Value:
-    """ONNX Runtime takes `scale`, and does nothing with it."""
-    if rotary_embedding_dim:
-        cos, sin = (t.narrow(table, 1, 0, rotary_embedding_dim // 2) for table in (cos, sin))
-    count = num_heads if rotary_embedding_dim else x.shape[2] // (2 * cos.shape[1])
-    heads = x if x.rank == 4 else _heads(x, count)
-    if positions.rank < 2:
-        positions = t.reshape(positions, ()) + t.iota((1, heads.shape[2]), 1, positions.dtype)
-    y = _rotated(n, heads, positions, cos, sin, interleaved)
-    return y if x.rank == 4 else t.merge(t.move(y, 1, 2), 2, 4)
-
-
-@microsoft("GroupQueryAttention")
-def group_query_attention(
-    n: Call,
-    *inputs: Any,
-    num_heads: int,
-    kv_num_heads: int,
-    scale: float = 0.0,
-    softcap: float = 0.0,
-    causal: int = 1,
-    local_window_size: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    smooth_softmax: int = 0,
-    qk_output: int = 0,
-    qk_norm_epsilon: float = 1e-6,
-    q_norm_epsilon: float = 0.0,
-    k_norm_epsilon: float = 0.0,
-    sliding_window_cache: int = 0,
-    **quantization: Any,
-) -> tuple[Value, ...]:
-    """Each batch entry has its own length, and its new tokens go straight after its old ones."""
-    q, k, v, past_k, past_v, last, total, cos, sin, *optional = exactly(17, inputs)
-    positions, bias, sink, k_scale, v_scale, q_norm, k_norm, counts = optional
-    t.expect(
-        not (sliding_window_cache or k_scale or v_scale), "a sliding or quantised cache is not supported"
-    )
-    if not k:
-        width = q.shape[2] // (num_heads + 2 * kv_num_heads)
-        q, k, v = _parts(q, [width * count for count in (num_heads, kv_num_heads, kv_num_heads)])
-    q, k, v = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
-    (batch, _, queries, _), (length,) = q.shape, n.sizes(total)
-    ends = t.reshape(last, [batch]) + 1
-    n.require(t.between(ends, 1, length), "seqlens_k must lie between 0 and total_sequence_length - 1")
-    starts = ends - counts if counts else ops.maximum(ends - queries, 0)
-    rows = t.unsqueeze(starts, 1) + t.iota((1, queries), 1, DType.INT32)
-
-    if q_norm:
-        q = standard(n, "RMSNormalization", q, q_norm, epsilon=q_norm_epsilon or qk_norm_epsilon)
-        k = standard(n, "RMSNormalization", k, k_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)
-    if do_rotary:
-        q, k = (_rotated(n, x, positions or rows, cos, sin, rotary_interleaved) for x in (q, k))
-
-    # A cache is the caller's buffer, with room to spare, or it grows by the new tokens.
-    old = past_k.shape[2] if past_k else 0
-    if not (roomy := (old >= length) is True) and cc.is_free(old, length):
-        n.agree(length, old + queries, "total_sequence_length must count the old tokens and the new")
-        length = old + queries
-
-    def extended(past: Value | None, new: Value) -> Any:
-        return (
-            _written(n, past if roomy else t.pad(past, {2: (0, length - old)}), new, starts) if past else new
-        )
-
-    present = extended(past_k, k), extended(past_v, v)
-    k, v = (t.narrow(x, 2, 0, length) for x in present)
-    column, row = t.iota((1, 1, 1, length), 3, DType.INT32), t.unsqueeze(rows, 1, 3)
-    filled = ops.less(column, t.per_channel(ends, 4, 0))
-    if roomy:  # the spare rows may hold anything
-        k, v = (ops.where(t.move(filled, 3, 2), x, 0) for x in (k, v))
-    visible = ops.less_equal(column, row) if causal else filled
-    if local_window_size > 0:
-        visible = ops.bit_and(visible, ops.less(row - local_window_size, column))
-    sink = sink or (t.full((), 0, q.dtype) if smooth_softmax == 1 else None)
-    biases = [_hidden(visible, -math.inf), bias and t.narrow(bias, 3, 0, length)]
-    y, scores, weights = _attend(q, k, v, biases, scale, softcap, sink)
-    if qk_output == 1:
-        scores = ops.where(visible, scores, 0)
-    return y, *present, weights if qk_output == 2 else scores
+    q, *new = (in_heads(x, num_heads) if x.rank == 3 else x for x in (q, k, v))
+    return _masked_attention(n, q, new, [past_k, past_v] if past_k else [], used, mask, bias, beams, **attrs)

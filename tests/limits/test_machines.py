@@ -165,11 +165,13 @@ def test_float64_is_refused_by_name():
 
 
 @pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 40), marks=pytest.mark.slow)])
-@pytest.mark.parametrize("limit", [*LIMITS, "all"])
+@pytest.mark.parametrize("limit", [*LIMITS, "buffers", "all"])
 def test_random_graphs_agree_with_onnx_runtime(limit, seeds):
-    target = limited(**LIMITS.get(limit, TIGHT))
     for seed in seeds:
         model, inputs, expected = random_graphs.generate(seed + 100 * len(limit))
+        largest = max(x.nbytes for x in cc.optimize(cc.read(model), limited()).values())
+        buffers = {"buffers": dict(max_buffer_bytes=max(largest, 1024))}
+        target = limited(**(LIMITS | buffers).get(limit, TIGHT))
         lowering = cc.lower(model, target)
         obeys(lowering)
         for found, wanted in zip(interpreter.run(lowering, inputs), expected, strict=True):

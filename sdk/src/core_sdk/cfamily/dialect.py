@@ -19,7 +19,7 @@ class Dialect(ABC):
     """A language with braces. Its defaults are C's, and a subclass says at least how a kernel begins.
 
     The printer cuts a vector into pieces whose lanes are a power of two, `max_lanes` at most, so
-    the methods meet no other widths. Unless `types` has them, half types are held as 16-bit integers
+    the methods meet no other widths. Unless it `has` them, half types are held as 16-bit integers
     and a bool as an int. A bool in memory is a byte, and a vector of bools is 32-bit masks. Compile
     the text without contracting `a * b + c`.
     """
@@ -91,9 +91,13 @@ class Dialect(ABC):
 
     # Types and values
 
+    def has(self, dtype: DType) -> bool:
+        """Whether a bool or a half type is itself, as it can be only where all arithmetic is scalar."""
+        return dtype in self.types and self.max_lanes == 1
+
     def stored(self, dtype: DType) -> DType:
         """The type that holds an element in memory."""
-        if dtype.is_half and dtype not in self.types:
+        if dtype.is_half and not self.has(dtype):
             return DType.UINT16
         return {DType.BOOL: DType.UINT8, DType.INDEX: DType.INT64}.get(dtype, dtype)
 

@@ -54,7 +54,7 @@ class Expressions(Memory):
         return value
 
     def _literal(self, x: ir.Const) -> str:
-        if x.dtype.is_half and x.dtype not in self.dialect.types:
+        if x.dtype.is_half and not self.dialect.has(x.dtype):
             bits = np.array(x.value, x.dtype.numpy).view(np.uint16)
             return self.dialect.literal(int(bits), DType.UINT16)
         dtype = self.held(x.dtype)

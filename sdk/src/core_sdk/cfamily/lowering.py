@@ -13,9 +13,9 @@ def lowered(x: ir.Apply, dialect: Dialect) -> Expr | None:
     match x.op:
         case "cast" if a.dtype is DType.BOOL:
             return ir.where(a, ir.const(1, x.dtype), 0)
-        case "cast" if a.dtype.is_half and a.dtype not in dialect.types:
+        case "cast" if a.dtype.is_half and not dialect.has(a.dtype):
             return vectormath.from_half(a)
-        case "cast" if x.dtype.is_half and x.dtype not in dialect.types:
+        case "cast" if x.dtype.is_half and not dialect.has(x.dtype):
             return vectormath.to_half(a, x.dtype)
         case "lt" | "le" if a.dtype is DType.BOOL:
             return ~a & b if x.op == "lt" else ~a | b

@@ -70,7 +70,7 @@ class Pieces:
     def held(self, dtype: DType) -> DType:
         """The type that holds a piece in a variable."""
         if dtype is DType.BOOL:
-            return dtype if dtype in self.dialect.types else DType.INT32
+            return dtype if self.dialect.has(dtype) else DType.INT32
         return self.index if dtype is DType.INDEX else self.dialect.stored(dtype)
 
     def type(self, dtype: DType, lanes: int = 1) -> str:

@@ -224,6 +224,8 @@ def test_a_mobilenet_stays_channels_last_and_in_its_type(dtype, target):
     np.testing.assert_allclose(result.astype(float), expected, 0, 1e-4 if dtype == "float32" else 2)
     assert np.ptp(expected.astype(float)) > (1 if dtype == "float32" else 20)
     assert not any("transpose" in group.ops for group in module.program.report.groups)
+    flips = [x.ops for x in module.program.report.groups[1:] if set(x.ops) <= {"cast", "sub", "signed"}]
+    assert not flips
     products = [x for x in cc.read(content).values() if x.op.name in ("conv", "matmul")]
     assert {x.inputs[0].dtype for x in products} == {dtype}
 

@@ -71,7 +71,7 @@ def _engine() -> jinja2.Environment:
 
 
 def _literal(text: str) -> str:
-    escaped = re.sub(rb"[^\w ./:-]", lambda x: b"\\%03o" % x[0][0], text.encode(errors="replace"))
+    escaped = re.sub(rb"[^\w ./:;,'()=<>+-]", lambda x: b"\\%03o" % x[0][0], text.encode(errors="replace"))
     return f'"{escaped.decode()}"'
 
 

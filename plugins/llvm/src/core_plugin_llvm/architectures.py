@@ -35,8 +35,8 @@ class Architecture:
     """The feature that converts between float16 and float32."""
     rounds: bool = True
     """Whether LLVM has an instruction for `rint`. A call for each element would be slow."""
-    keeps_load_order: bool = False
-    """For one whose registers LLVM does not allot, and where it would move loads until they spill."""
+    traits: tuple[str, ...] = ()
+    """More features for its machine, which schedules read."""
     pause: str = ""
     """An LLVM instruction for a thread that spins."""
     emulated_cpu: str = "max"
@@ -77,8 +77,12 @@ ARCHITECTURES = {
         emulated_cpu="max,vlen={bits}",
     ),
     # An engine on x86-64 has 16 registers. It keeps one, and a product needs one before it is added.
+    # It may load all of a tile's operands before it uses any.
     "wasm32": Architecture(
-        (VectorUnit("simd128", 16, 14),), defaults=("+simd128",), asked="relaxed-simd", keeps_load_order=True
+        (VectorUnit("simd128", 16, 14),),
+        defaults=("+simd128",),
+        asked="relaxed-simd",
+        traits=("loads_ahead",),
     ),
 }
 """By LLVM's name for each."""

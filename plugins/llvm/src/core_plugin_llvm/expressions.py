@@ -333,8 +333,7 @@ class ExpressionEmitter:
             else:
                 pointer, align = self.pointer(buffer, base), self.alignment(buffer, index)
             if mask is None:
-                load = "load volatile" if self.toolchain.architecture.keeps_load_order else "load"
-                name = self.instruction(f"{load} {loaded}, ptr {pointer}, align {align}")
+                name = self.instruction(f"load {loaded}, ptr {pointer}, align {align}")
             else:
                 enabled = self.typed(mask, x.lanes)
                 operands = f"ptr align {align} {pointer}, {enabled}, {loaded} zeroinitializer"

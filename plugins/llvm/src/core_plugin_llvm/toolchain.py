@@ -155,7 +155,7 @@ class Toolchain:
         return cc.Machine(
             name=f"{self.cpu or 'generic'} {self.triple}, LLVM {llvm.llvm_version_info[0]}",
             cores=cores or (cc.usable_cores() if native else 4 if self.has_threads else 1),
-            features=self.features | {"hoists_masks"},
+            features=self.features | {"hoists_masks", *row.traits},
             vector_bytes=width,
             registers=registers,
             l1_bytes=caches.get(1, 32 << 10),

@@ -1,6 +1,7 @@
 """Regions, delegates and what `explain` says of them, on an accelerator that is a CPU in disguise."""
 
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from support import check_against_definition, random_inputs
 
 import core_compiler as cc
 from core_compiler import ops
+from core_sdk import conformance
 
 WEIGHTS = np.random.default_rng(0).standard_normal((32, 32), np.float32) / 6
 TAKEN = (ops.matmul, ops.relu, ops.add)
@@ -199,3 +201,17 @@ def test_a_free_size_that_the_target_wants_is_compiled_for():
         (y,) = module.run({"x": np.eye(rows, 32, dtype=np.float32), "w": WEIGHTS})
         np.testing.assert_array_equal(y, WEIGHTS[:rows])
     assert module.explain().count("offloaded to toy") == 2 and "the offload of toy needs" in module.explain()
+
+
+def test_the_suite_catches_a_device_that_is_wrong_only_under_threads():
+    kept = {}
+
+    def through_one_buffer(results):
+        kept["results"] = results
+        time.sleep(0.02)
+        return kept["results"]
+
+    (failure,) = conformance.run(
+        accelerator(spoil=through_one_buffer), only=["drawn.matmul-float32.0", "device.own*"]
+    ).failures
+    assert "is right alone, and wrong from 4 threads at once" in failure.problem

@@ -25,8 +25,8 @@ from .outcome import Failure, Outcome
 from .trials import Batch, Trial
 
 _THREADS = "device.own_code_under_threads"
-_ENOUGH = 32
-"""Cases are drawn until so many reach the target's own code."""
+_ENOUGH, _DRAWN = 16, 32
+"""Cases are drawn until enough reach the target's own code. An accelerator gets a fixed number."""
 _TOGETHER = 8
 """Cases in the module that runs under threads."""
 
@@ -67,7 +67,7 @@ def run(
     reaching = list(suite.reaching(samples)) if hosted or own_schedules else []
     if hosted or own_schedules or only:
         more = suite.samples(case for case in draws if case.name in wanted)
-        room = 3 * _ENOUGH if thorough else max(_ENOUGH - len(reaching), _ENOUGH * hosted)
+        room = 3 * _DRAWN if thorough else _DRAWN if hosted else max(_ENOUGH - len(reaching), 0)
         found = list(islice(suite.reaching(more) if hosted or own_schedules else more, room))
         samples, reaching = [*samples, *found], [*found, *reaching]
     if hosted:
@@ -226,9 +226,9 @@ class _Suite:
 
         variants = list(own.variants(self.target, every=thorough or bool(schedule and not config)))
         for number, (target, rank) in enumerate(variants):
-            for start in range(0, len(samples), _ENOUGH):
+            for start in range(0, len(samples), _DRAWN):
                 progress(number * len(samples) + start, len(variants) * len(samples))
-                attempt(samples[start : start + _ENOUGH], target, rank)
+                attempt(samples[start : start + _DRAWN], target, rank)
 
     def run_threads(self, samples: Sequence[Sample]) -> None:
         if self.device and samples:

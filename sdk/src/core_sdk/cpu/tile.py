@@ -109,11 +109,12 @@ def prefetch_share(
 
 def tile_shapes(machine: cc.Machine, rows: int, vectors: int) -> Sequence[tuple[int, int]]:
     """The tiles, no larger than the problem, whose totals and operands fit in the registers."""
+    ahead = "loads_ahead" in machine.features  # then each row's left operand needs a register of its own
     return [
         (height, width)
         for width in range(1, min(vectors, 8) + 1)
         for height in range(1, min(rows, 14) + 1)
-        if height * width + width + 1 <= machine.registers
+        if height * width + width + (height if ahead else 1) <= machine.registers
     ]
 
 

@@ -129,28 +129,29 @@ def templates():
 
 
 def cases(op):
+    """Each of a node's type variables varies in turn. The first, and an elementwise op's, take every filling."""
     for test in templates()[op]:
         (node,), opset = test.model.graph.node, test.model.opset_import[0].version
         schema = onnx.defs.get_schema(op, opset)
         names = [x.name for x in test.model.graph.input]
         arrays = dict(zip(names, map(np.asarray, node_tests.plain(list(test.data_sets[0][0]))), strict=True))
         formals = {name: schema.inputs[min(n, len(schema.inputs) - 1)] for n, name in enumerate(node.input)}
-        first = next((x for x in formals.values() if not SETTINGS.fullmatch(x.name)), schema.inputs[0])
-        alike = [name for name in names if formals[name].type_str == first.type_str]
-        for dtype in (dtype for spelling, dtype in TYPES.items() if spelling in first.types):
-            rng = np.random.default_rng(zlib.crc32(f"{test.name} {dtype}".encode()))
+        ranked = sorted(names, key=lambda name: bool(SETTINGS.fullmatch(formals[name].name)))
+        for number, variable in enumerate(dict.fromkeys(formals[name].type_str for name in ranked)):
+            alike = [name for name in names if formals[name].type_str == variable]
             varied = [name for name in alike if not SETTINGS.fullmatch(formals[name].name)]
-            filled = {name: fillings(arrays[name], dtype, rng) for name in varied}
-            for kind in next(iter(filled.values()), ["plain"]):
-                typed = {
-                    name: np.asarray(filled[name][kind] if name in filled else arrays[name]) for name in alike
-                }
-                with np.errstate(all="ignore"):
-                    typed = arrays | {name: x.astype(dtype) for name, x in typed.items()}
-                data = {name: typed.pop(name) for name in varied or alike}
-                name = f"{test.name.removeprefix('test_')} {dtype} {kind}"
-                if data and not re.match("|".join(EXCUSED), name):
-                    yield Case(name, node, opset, data, typed)
+            varied = varied if not number or op in POINTWISE else []
+            for dtype in (dtype for spelling, dtype in TYPES.items() if spelling in formals[alike[0]].types):
+                rng = np.random.default_rng(zlib.crc32(f"{test.name} {dtype}".encode()))
+                filled = {name: fillings(arrays[name], dtype, rng) for name in varied}
+                for kind in next(iter(filled.values()), ["plain"] * (dtype != arrays[alike[0]].dtype)):
+                    with np.errstate(all="ignore"):
+                        chosen = {x: filled[x][kind] if x in filled else arrays[x] for x in alike}
+                        typed = arrays | {name: np.asarray(x).astype(dtype) for name, x in chosen.items()}
+                    data = {name: typed.pop(name) for name in varied or ranked[:1]}
+                    name = f"{test.name.removeprefix('test_')}{f'_{variable}' * bool(number)} {dtype} {kind}"
+                    if not re.match("|".join(EXCUSED), name):
+                        yield Case(name, node, opset, data, typed)
 
 
 def attempt(run, model, inputs):

@@ -52,6 +52,8 @@ EXCUSED = {
     r"attention\w* float16 ends": "ONNX's function rounds the scores to float16",
     r"dequantizelinear\w* int32 ends": "the reference wraps as it takes away the zero point",
     r"(gridsample|resize)(?!\w*nearest)\w* u?int(32|64)": "coordinates are rounded at other steps",
+    r"(gridsample|quantizelinear)\w*_T2 bfloat16": "the reference computes in bfloat16",
+    r"onehot_negative\w* uint|pow_types_int\w*_T1 \w+ (roots|large|ends)": "it wraps in any case",
     "training_dropout": "it is refused",
 }
 NODES_EACH = 4
@@ -129,7 +131,7 @@ def templates():
 
 
 def cases(op):
-    """Each of a node's type variables varies in turn. The first, and an elementwise op's, take every filling."""
+    """Each type variable varies in turn. The first, and an elementwise op's, take every filling."""
     for test in templates()[op]:
         (node,), opset = test.model.graph.node, test.model.opset_import[0].version
         schema = onnx.defs.get_schema(op, opset)

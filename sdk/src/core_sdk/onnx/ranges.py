@@ -8,7 +8,7 @@ from core_compiler import DType, Value, ops
 from . import tensors as t
 from .schemas import Schema
 
-_SAFE_IN_HALF = {"Attention", "CenterCropPad", "GroupedMatMul", "Pack", "SequenceMap", "Unpack"}
+_SAFE_IN_HALF = {"Attention", "GroupedMatMul", "Pack", "SequenceMap", "Unpack"}
 """Functions that only move elements, or whose sums are those of matrix products."""
 
 
@@ -44,6 +44,8 @@ def promoted(op: str, inputs: Sequence[Any]) -> list[Any]:
 
     The bodies are written as if for float32: they round after every node, and hold float32 constants.
     """
+    if op == "CenterCropPad":  # its body sets the shape that is asked for beside an int64 one
+        return [inputs[0], t.cast(inputs[1], DType.INT64)]
     floats = {x.dtype for x in inputs if isinstance(x, Value) and x.dtype.is_float}
     if op in _SAFE_IN_HALF and (len(floats) < 2 or op == "SequenceMap"):
         return list(inputs)

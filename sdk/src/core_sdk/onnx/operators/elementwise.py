@@ -129,10 +129,16 @@ def clip(n: Call, x: Value, min: Value | float | None = None, max: Value | None 
     return x
 
 
+def _is_float32(x: Value) -> bool:
+    """Whether it is a constant that float32 holds exactly."""
+    return x.is_constant and bool((t.cast(x, DType.FLOAT32).array() == x.array()).all())
+
+
 @operator("Pow")
 def power(n: Call, x: Value, y: Value) -> Value:
     if x.dtype.is_float:
-        return t.cast(ops.power(t.widen(x), t.cast(y, t.widen(x).dtype)), x.dtype)
+        wide = y.dtype if y.dtype is DType.FLOAT64 and not _is_float32(y) else t.widen(x).dtype
+        return t.cast(ops.power(t.cast(x, wide), t.cast(y, wide)), x.dtype)
     if y.dtype.is_float:
         return t.cast(ops.power(t.cast(x, DType.FLOAT64), t.cast(y, DType.FLOAT64)), x.dtype)
     # By squaring, which is exact. An exponent of 64 or more leaves only 0, 1 and -1 in range.

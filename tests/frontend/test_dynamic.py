@@ -3,6 +3,7 @@
 import gc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -214,38 +215,73 @@ HALVE = "next = Mul(v, half) top = ReduceMax<keepdims=0>(next) again = Greater(t
 def test_a_loop_is_compiled_once_however_often_it_turns(target, tmp_path):
     feeds = [{"x": np.float32([1, 2, top])} for top in (2, 40, 1e30)]
     module = check(loop(HALVE), feeds, target=target, yes=True, half=0.5)
-    assert len(module.modules) == 3
+    assert len(module.program.plan.loops) == 1 if target == "llvm" else len(module.modules) == 3
     module.save(tmp_path / "m.ccm")
     assert cc.load(tmp_path / "m.ccm").run({"x": np.float32([0, 0, 2**20])})[0].tolist() == [0, 0, 0.5]
 
 
-def test_a_loop_collects_any_number_of_outputs():
+@pytest.fixture(params=["within the program", "from the host"])
+def looping(request):
+    """A target that runs loops itself, and one that does not."""
+    target = cc.Target.parse("llvm")
+    return replace(
+        target,
+        kind=replace(target.kind, runs_loops=request.param != "from the host"),
+        registry=cc.Registry(object()),
+    )
+
+
+def test_a_loop_collects_any_number_of_outputs(looping):
     text = loop(
         HALVE + " row = Identity(next) n = Identity(i)", "y, rows, ns", "m", ", float[3] row, int64 n"
     )
     feeds = [{"x": np.float32([1, 2, 1e30]), "m": np.array(m)} for m in (1, 16, 17, 0, 70, 500)]
-    check(text + " z = Neg(rows)", feeds, "y z ns", yes=True, half=0.5)
+    check(text + " z = Neg(rows)", feeds, "y z ns", target=looping, yes=True, half=0.5)
 
 
-def test_loops_nest_and_read_what_surrounds_them():
+def test_loops_nest_and_read_what_surrounds_them(looping):
     inner = """next = Loop(i, yes, v) <body = c (int64 j, bool g, float[3] u) => (bool h, float[3] w) {
         h = Identity(g) w = Add(u, step) }> again = Identity(go)"""
     feeds = [{"x": real(3), "m": np.array(m)} for m in (4, 0, 7)]
-    check("step = Tanh(x) " + loop(inner, "r", "m") + " y = Mul(r, step)", feeds, yes=True)
+    check("step = Tanh(x) " + loop(inner, "r", "m") + " y = Mul(r, step)", feeds, target=looping, yes=True)
 
 
 @pytest.mark.parametrize("count", [5, 300])
 def test_a_loop_of_known_length(count):
     text = loop("f = Cast<to=1>(i) next = Add(v, f) again = Identity(go)", count="m")
     module = check(text, {"x": real(3)}, yes=True, m=count)
-    assert isinstance(module, cc.DynamicModule) == (count == 300)
+    assert len(module.program.plan.loops) == (count == 300)
 
 
-def test_a_loop_whose_state_grows():
+def test_a_loop_whose_state_grows(looping):
     text = """y = Loop(m, yes, x) <body = b (int64 i, bool go, float[n] v)
         => (bool again, float[k] next) {
         again = Identity(go) next = Concat<axis=0>(v, x) }>"""
-    check(text, [{"x": real(2), "m": np.array(m)} for m in (3, 1)], yes=True)
+    turns = (3, 1, 0, *[1500] * looping.kind.runs_loops)
+    module = check(text, [{"x": real(2), "m": np.array(m)} for m in turns], target=looping, yes=True)
+    assert (len(module.modules) == 1) == looping.kind.runs_loops
+
+
+def test_a_loop_swaps_its_state_and_checks_each_turn():
+    text = """a, b = Loop(m, yes, x, z) <body = b (int64 i, bool go, float[3] u, float[3] v)
+        => (bool again, float[3] p, float[3] q) {
+        again = Identity(go) p = Identity(v) row = Gather(table, i) q = Add(u, row) }>"""
+    feeds = [{"x": real(3), "z": real(3, seed=1), "m": np.array(m)} for m in (0, 1, 4, 5)]
+    module = check(text, feeds, "a b", yes=True, table=real(5, 3))
+    assert module.program.plan.loops
+    with pytest.raises(cc.InputError, match="out of range"):
+        module.run(feeds[0] | {"m": 6})
+
+
+def test_a_branch_within_a_loop_does_only_its_own_work():
+    choice = """odd = Mod(i, two) skip = Cast<to=9>(odd) again = Identity(go) next = If(skip) <
+        then_branch = a () => (r) { r = Neg(v) },
+        else_branch = c () => (r) { row = Gather(x, at) r = Add(v, row) }>"""
+    feeds = [{"x": real(3), "m": np.array(m), "at": np.array(at)} for m, at in ((5, 1), (0, 7), (2, -1))]
+    module = check(loop(choice, count="m"), feeds, yes=True, two=2)
+    assert len(module.program.plan.loops) == 3
+    with pytest.raises(cc.InputError, match="out of range"):
+        module.run(feeds[1] | {"m": 1})
 
 
 def test_a_sequence_built_in_a_loop():
@@ -266,11 +302,15 @@ def test_a_sequence_built_in_a_loop():
         ("LSTM", 4, "input_forget=0"),
     ],
 )
-def test_recurrent_layers(op, gates, attrs):
+@pytest.mark.parametrize("free", [{}, {"x": ("steps", 3, 4)}])
+def test_recurrent_layers(op, gates, attrs, free):
     text = f'y, last = {op}<hidden_size=5, direction="bidirectional", {attrs}>(x, w, r, b, lengths, h)'
     inputs = {"x": real(6, 3, 4), "lengths": np.int32([6, 2, 4]), "h": real(2, 3, 5)}
     weights = {"w": real(2, gates * 5, 4), "r": real(2, gates * 5, 5) / 2, "b": real(2, gates * 10)}
-    check(text, inputs, "y last", **weights)
+    module = check(
+        text, [inputs, *[inputs | {"x": real(8, 3, 4)}] * len(free)], "y last", free=free, **weights
+    )
+    assert not free or len(module.modules) == 1
 
 
 def test_the_steps_of_a_scan_share_their_weights():
@@ -288,7 +328,7 @@ def test_the_steps_of_a_recurrent_layer_share_their_kernels():
         model = model_of('"", y = LSTM<hidden_size=8>(x, w, r)', {"x": real(steps, 1, 4)}, **weights)
         return len(cc.lower(model, "llvm").kernels)
 
-    assert kernels(20) == kernels(5)
+    assert kernels(20_000) == kernels(20) and kernels(8) == kernels(5)
 
 
 def test_a_repeated_shape_is_checked_like_a_new_one():

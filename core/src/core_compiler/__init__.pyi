@@ -124,6 +124,7 @@ from .runtime.program import (
     TensorSpec as TensorSpec,
 )
 from .runtime.routes import Parameter as Parameter
+from .runtime.sessions import Session as Session
 from .runtime.storage import read_module as read_module, read_program as read_program
 from .sizes import (
     FreeSizeError as FreeSizeError,

@@ -10,8 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
-from .errors import InputError, ModelError, suggest
+from .errors import Error, InputError, ModelError, suggest
 from .graph.graph import Graph
+from .graph.replay import Replay
 from .graph.tracing import Traceable
 from .lowering.pipeline import Chooser, Lowering, optimize
 from .lowering.placement import lowered
@@ -28,7 +29,8 @@ from .plugins.target import Target, TargetLike
 from .runtime import cache
 from .runtime.dynamic import DynamicModule
 from .runtime.module import Module
-from .runtime.routes import free_shapes, size_names, with_shapes
+from .runtime.routes import free_shapes, with_shapes
+from .runtime.sessions import check_state
 from .runtime.storage import Flow
 
 Sizes: TypeAlias = Mapping[str, Sequence[int] | int]
@@ -43,6 +45,7 @@ def compile(
     *,
     shapes: Sizes | None = None,
     limits: Sizes | None = None,
+    state: Mapping[str, str] | None = None,
     precision: Precision | None = None,
     registry: Registry | None = None,
     remote: str | None = None,
@@ -52,8 +55,9 @@ def compile(
     """Compiles a `Graph`, or a file or object that a front end reads.
 
     `shapes` fixes inputs' shapes, or free sizes by their names, and `limits` bounds them in the same
-    way. Any left free make a `DynamicModule`. `precision` lets products use a narrower type than the
-    model's. `registry` is a private set of plugins, `remote` the URL of a device to run on, `records`
+    way. Any left free make a `DynamicModule`. `state` has the output that feeds each of some inputs
+    in a `Module.session`. `precision` lets products use a narrower type than the model's.
+    `registry` is a private set of plugins, `remote` the URL of a device to run on, `records`
     a file of tuning records to apply, and `choose` overrides dispatch.
     """
     target = Target.parse(target, registry)
@@ -62,10 +66,10 @@ def compile(
     frontend = None if isinstance(model, Graph) else frontend_for(model, target.registry)
     content = frontend.digest(model) if frontend else None
     key = None if choose else _cache_key(content, target, sizes, precision)
-    module = _compile(model, key, target, sizes, precision, remote, records, choose)
+    module = _compile(model, key, target, sizes, dict(state or {}), precision, remote, records, choose)
     if frontend and frontend.has_defaults(model):
         options: Any = dict(
-            limits=sizes[1], precision=precision, remote=remote, records=records, choose=choose
+            limits=sizes[1], state=state, precision=precision, remote=remote, records=records, choose=choose
         )
         model = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
         module.overrides = Overrides(
@@ -81,6 +85,7 @@ def _compile(
     key: tuple[object, ...] | None,
     target: Target,
     sizes: tuple[Sizes, Sizes],
+    state: dict[str, str],
     precision: Precision | None,
     remote: str | None,
     records: str | os.PathLike[str] | None,
@@ -89,11 +94,13 @@ def _compile(
     if records is not None and choose is None:
         choose = recorded = chooser(Path(records), target)
         key = key and (*key, recorded.digest)
+    kept = state if state and _keeps_state(target, remote) else {}
+    key = key and (*key, state, bool(kept))
     entry = key and cache.entry(*key)
     shared = isinstance(model, Traceable)  # a part of a model, whose other parts may have the same weights
     if entry and (program := cache.fetch(entry)):
         return Module(POOL.adopt(program) if shared else program, target, remote)
-    source = _open(model, *sizes, target.registry, min(_BUDGET, target.machine.max_buffer_bytes // 4))
+    source = _open(model, *sizes, target.registry, target, stateful=bool(state))
     if isinstance(source, Graph):
         # Packing empties this copy, which frees each weight that the caller does not hold.
         source = optimize(source, target, precision).copy()
@@ -103,9 +110,12 @@ def _compile(
         if entry:
             cache.keep(entry, program)
         return Module(program, target, remote)
-    flow = Flow(tuple(source.model.inputs), tuple(source.model.outputs))
-    module = DynamicModule(flow, (), target, remote, Specialiser(source, target, precision, choose, key))
-    if source.bounded:
+    flow = Flow(tuple(source.model.inputs), tuple(source.model.outputs), state=state)
+    check_state(state, flow.inputs, flow.outputs)
+    module = DynamicModule(
+        flow, (), target, remote, Specialiser(source, target, precision, choose, key, kept)
+    )
+    if not source.unbounded:
         with suppress(PinnedError):  # its runs will compile what they need
             module.prepare()
     return module
@@ -127,7 +137,7 @@ def lower(
     _check_precision(precision)
     if records is not None and choose is None:
         choose = chooser(Path(records), target)
-    graph = read(model, shapes=shapes, limits=limits, registry=target.registry)
+    graph = _only_graph(_open(model, _checked(shapes), _checked(limits), target.registry, target))
     return lowered(optimize(graph, target, precision), target, precision, choose)
 
 
@@ -139,25 +149,30 @@ def read(
     registry: Registry | None = None,
 ) -> Graph:
     """The one graph of a model, before any pass."""
-    source = _open(model, _checked(shapes), _checked(limits), registry or Registry.installed(), _BUDGET)
+    return _only_graph(_open(model, _checked(shapes), _checked(limits), registry or Registry.installed()))
+
+
+def _only_graph(source: Graph | Variants) -> Graph:
     if isinstance(source, Graph):
         return source
-    if not source.bounded:
-        unbounded = (x for x in source.model.inputs if not x.fixed)
-        raise InputError(
-            free_shapes(
-                [x for x in unbounded if not set(size_names([x]) or [""]) <= source.limits.keys()]
-                or source.model.inputs
-            )
-        )
+    if unbounded := source.unbounded:
+        raise InputError(free_shapes(unbounded))
     _, trace = source.choose([x.axes for x in source.model.inputs])
     if reason := trace.segment.reason:
         raise ModelError(f"this needs a single graph, but {reason}; only compile and run can follow that")
     return trace.graph
 
 
-def _open(model: object, shapes: Sizes, limits: Sizes, registry: Registry, budget: int) -> Graph | Variants:
-    """The model's graph, if one of fixed shapes serves every run."""
+def _open(
+    model: object,
+    shapes: Sizes,
+    limits: Sizes,
+    registry: Registry,
+    target: Target | None = None,
+    *,
+    stateful: bool = False,
+) -> Graph | Variants:
+    """The model's graph, if it has no state and one program serves every run."""
     if isinstance(model, Graph):
         for name, shape in {**shapes, **limits}.items():
             if name not in model.inputs or model.inputs[name].shape != shape:
@@ -166,18 +181,30 @@ def _open(model: object, shapes: Sizes, limits: Sizes, registry: Registry, budge
                 )
         if not model.outputs:
             raise ModelError("the graph has no outputs; name one with graph.output(name, value)")
-        return model
-    whole = {name: tuple(shape) for name, shape in shapes.items() if not isinstance(shape, int)}
-    source = frontend_for(model, registry).read(model, whole)
+        source: Graph | Traceable = model
+    else:
+        whole = {name: tuple(shape) for name, shape in shapes.items() if not isinstance(shape, int)}
+        source = frontend_for(model, registry).read(model, whole)
     if isinstance(source, Graph):
-        return source
+        if not stateful:
+            return source
+        source = Replay(source)
+        limits = source.limits
     source.inputs = with_shapes(source.inputs, shapes)
-    variants = Variants.of(source, limits, budget)
-    if all(x.fixed for x in source.inputs):
+    budget = min(_BUDGET, target.machine.max_buffer_bytes // 4) if target else _BUDGET
+    variants = Variants.of(source, limits, budget, bool(target and target.kind.runs_loops))
+    if all(x.fixed for x in source.inputs) and not stateful:
         _, trace = variants.choose([x.shape for x in source.inputs])
         if trace.segment.is_whole and not trace.graph.counts:
             return trace.graph
     return variants
+
+
+def _keeps_state(target: Target, remote: str | None) -> bool:
+    try:
+        return not host_of(target) and target.registry.device(target, remote).keeps_state
+    except Error:  # It is being compiled for another machine.
+        return False
 
 
 def _cache_key(

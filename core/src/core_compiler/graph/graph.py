@@ -46,6 +46,8 @@ class Graph:
     counts: dict[Size, Value] = field(default_factory=dict)
     conditions: dict[Size, str] = field(default_factory=dict)
     """Sizes that must not be negative, each with what is wrong if it is."""
+    kept: dict[str, Value] = field(default_factory=dict)
+    """Outputs that are left in the memory of an input, for the next run to find."""
 
     def input(self, name: str, shape: Iterable[int], dtype: DType | str = DType.FLOAT32) -> Value:
         sizes = tuple(n if is_free(n) else int(n) for n in shape)
@@ -88,14 +90,20 @@ class Graph:
         """The outputs, the counts, then the checks."""
         return [*self.outputs.values(), *self.counts.values(), *(holds for holds, _ in self.checks)]
 
+    @property
+    def _roots(self) -> list[Value]:
+        return [*self.counts.values(), *self.results, *self.kept.values()]
+
     def values(self) -> list[Value]:
         """What the results depend on, inputs first, and a count before its uses. Constants are leaves."""
-        return topological([*self.counts.values(), *self.results], lambda value: value.is_constant)
+        return topological(self._roots, lambda value: value.is_constant)
 
     def readers(self) -> Counter[Value]:
         """How many times each value is read, by an op or as a result."""
         computed = (value for value in self.values() if not value.is_constant)
-        return Counter(x for value in computed for x in value.inputs) + Counter(self.results)
+        return Counter(x for value in computed for x in value.inputs) + Counter(
+            [*self.results, *self.kept.values()]
+        )
 
     def rewrite(self, *rules: Rule) -> Graph:
         """A graph in which the rules have been offered each computed value, inputs first.
@@ -124,12 +132,13 @@ class Graph:
         outputs = {name: new[value] for name, value in self.outputs.items()}
         checks = [(new[holds], message) for holds, message in self.checks]
         counts = {size: new[value] for size, value in self.counts.items()}
-        return replace(self, outputs=outputs, checks=checks, counts=counts)
+        kept = {name: new[value] for name, value in self.kept.items()}
+        return replace(self, outputs=outputs, checks=checks, counts=counts, kept=kept)
 
     def copy(self) -> Graph:
         """The same graph, of values of its own. Constants' arrays are shared."""
         new: dict[Value, Value] = {}
-        for old in topological(self.results):
+        for old in topological(self._roots):
             new[old] = old if old.op is INPUT else old.twin(tuple(new[x] for x in old.inputs))
         return self.replaced(new)
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -19,9 +20,11 @@ from ..dtypes import Array, DType
 from ..errors import ModelError
 from ..runtime.routes import Parameter, Result, Route, Segment, Variant, part_name, size_names
 from ..sizes import FreeSizeError, Size, Undecided, bound, free_in
-from . import ops
+from . import native, ops
 from .graph import Graph
+from .loops import Slots
 from .measures import sizes_in
+from .native import Branch, NotNative, Turn
 from .values import INPUT, Value, topological
 
 
@@ -64,9 +67,15 @@ class _Cut(BaseException):
 
 
 class Trace:
-    """Follows a model along a route, to the `graph` and `segment` at its end."""
+    """Follows a model along a route, to the `graph` and `segment` at its end.
 
-    def __init__(self, model: Traceable, route: Route) -> None:
+    If the target `runs_loops`, loops and branches stay within the graph where they can.
+    """
+
+    def __init__(self, model: Traceable, route: Route, *, runs_loops: bool = False) -> None:
+        self.runs_loops, self._loops = runs_loops, 0
+        self._loop_names: set[str] = set()
+        self.inside: Slots | None = None
         self.graph, self.segment = Graph(), Segment()
         self._parameters, self._route = model.inputs, route
         self._variant = Variant.parse(route[0])
@@ -75,7 +84,7 @@ class Trace:
         self._asked = self._registers = 0
         self._homes: dict[Value, str] = {}
         self._answers: dict[Value, Array] = {}
-        self._pending = Graph()
+        self.pending = Graph()
         try:
             self._finish(model, list(map(self._cut, model.trace(self, self._arguments()))))
         except _Cut:
@@ -87,40 +96,83 @@ class Trace:
 
     def require(self, condition: Value, message: str) -> None:
         """As `Graph.require`."""
-        self._pending.require(condition, message)
+        self.pending.require(condition, message)
 
     def assume(self, condition: object, message: str) -> None:
         """Makes a run fail unless a comparison of sizes holds."""
         if isinstance(condition, Undecided):
-            self._pending.conditions[condition.margin] = message
+            self.pending.conditions[condition.margin] = message
         elif not condition:
             raise ModelError(message)
 
-    def count(self, value: Value, name: str, most: int | None = None, live: Iterable[Value] = ()) -> int:
+    def count(
+        self,
+        value: Value,
+        name: str,
+        most: int | None = None,
+        live: Iterable[Value] = (),
+        *,
+        limit: int | None = None,
+    ) -> int:
         """The size that an integer scalar gives, which is never above `most`, if that is known.
 
         Otherwise its limit is a guess, which grows when a run passes it. `live` is as for `ask`.
         """
         if value not in self._counted:
             variant, (known,) = self._variant, sizes_in(value)
+            if known is None and self.inside:
+                raise NotNative
             while name in self._names:
                 name += "'"
             self._names.add(name)
-            if known is None and (variant.room is None or name in variant.pinned):
+            if known is None and not limit and (variant.room is None or name in variant.pinned):
                 known = self.ask(
                     value, variant.pinned.get(name, f"the size {name!r} is counted"), live
                 ).item()
             elif known is None:
-                guess = variant.ranges.get(name, (0, variant.room or 0))[1]
+                guess = limit or self.room(name)
                 if most is not None:
                     guess = (
                         bound(most)
                         if variant.generous and name not in variant.ranges
                         else min(bound(most), guess)
                     )
-                known = self._pending.count(name, value, guess) if guess else 0
+                known = self.pending.count(name, value, guess) if guess else 0
             self._counted[value] = known
         return self._counted[value]
+
+    def room(self, name: str) -> int:
+        """The limit for a size that is counted from data."""
+        if self._variant.room is None or name in self._variant.pinned:
+            raise NotNative
+        return self._variant.ranges.get(name, (0, self._variant.room))[1]
+
+    def repeat(
+        self, name: str, count: Value | None, go: Value, state: Sequence[Value], body: Turn
+    ) -> list[Value] | None:
+        """A loop of at most `count` turns, if `go`: the last state, and then each of the body's rows stacked.
+
+        None if it cannot stay within the graph; use `iterate` then.
+        """
+        while name in self._names or name in self._loop_names:
+            name += "'"
+        self._loop_names.add(name)
+        return self._natively(lambda: native.repeat(self, name, count, go, state, body))
+
+    def choose(self, condition: Value, then: Branch, otherwise: Branch) -> list[Value] | None:
+        """The results of one of two branches. None if they cannot stay within the graph; use `ask` then."""
+        return self._natively(lambda: native.choose(self, condition, (then, otherwise)))
+
+    def slots(self, go: Value) -> Slots:
+        self._loops += 1
+        return Slots(self._loops, go, self.inside)
+
+    def _natively(self, build: Callable[[], list[Value]]) -> list[Value] | None:
+        checks = len(self.pending.checks)
+        with suppress(NotNative):
+            return build() if self.runs_loops else None
+        del self.pending.checks[checks:]
+        return None
 
     def ask(self, question: Value, reason: str, live: Iterable[Value] = ()) -> Array:
         """The elements of a small value. `reason` says who needs them.
@@ -130,7 +182,9 @@ class Trace:
         if question.is_constant:
             return question.array()
         if question not in self._answers:
-            if question in self._homes and not self._pending.results:
+            if self.inside:
+                raise NotNative
+            if question in self._homes and not self.pending.results:
                 writes = {}
             else:
                 writes = self._spill([question, *live])
@@ -146,6 +200,8 @@ class Trace:
         Coming round with a state of the same types as before closes the loop, and ends the trace.
         What follows must therefore depend on the iteration only through the state and the answer.
         """
+        if self.inside:
+            raise NotNative
         values = [question, *state]
         types = tuple((x.shape, x.dtype) for x in values)
         counted = set(free_in(tuple(self._counted.values())))
@@ -195,7 +251,7 @@ class Trace:
             branches = question.dtype is DType.BOOL and not question.shape
             self._stop(writes, Segment(self._route, home, reason, branches=branches))
         self._homes |= {value: name for name, value in writes.items()}
-        self._pending = Graph()
+        self.pending = Graph()
         answer = np.array(json.loads(self._route[self._asked]), question.dtype.numpy)
         return answer.reshape(question.shape)
 
@@ -215,7 +271,7 @@ class Trace:
         if not self._asked and all(isinstance(x, Value) for x in results):
             inputs = {name: value for value, name in self._homes.items()}
             outputs: dict[str, Any] = dict(zip(names, results, strict=True))
-            self.graph = replace(self._pending, inputs=inputs, outputs=outputs)
+            self.graph = replace(self.pending, inputs=inputs, outputs=outputs)
             self.segment = Segment(results=tuple(Result((name,)) for name in names))
             return
         writes: dict[str, Value] = {}
@@ -234,7 +290,7 @@ class Trace:
 
     def _extract(self, writes: Mapping[str, Value]) -> Graph:
         """The graph that computes `writes` and the pending counts and checks from the registers."""
-        graph = replace(self._pending, inputs={}, outputs=dict(writes))
+        graph = replace(self.pending, inputs={}, outputs=dict(writes))
         new: dict[Value, Value] = {}
         for x in topological(graph.results, lambda x: x.is_constant or x in self._homes):
             if x.is_constant:

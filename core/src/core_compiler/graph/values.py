@@ -55,7 +55,7 @@ class Op:
 
     A one-to-one view also has `forward(index, source_shape, **attrs)`, the place to which it moves
     an element, which lets it fuse into the store of the kernel before it. An op that `folds` gives a
-    constant for constants.
+    constant for constants. One that is `in_place` has the memory of its first operand for its result.
     """
 
     name: str
@@ -63,6 +63,7 @@ class Op:
     role: Role = Role.ANCHOR
     forward: Callable[..., Index] | None = None
     folds: bool = True
+    in_place: bool = False
 
     def __call__(self, *inputs: ValueLike, **attrs: Any) -> Value:
         typed = [x.dtype for x in inputs if isinstance(x, Value)]
@@ -205,6 +206,11 @@ class Value:
     def free(self) -> Iterator[Size]:
         """The free sizes that its definition may use."""
         return free_in((self.shape, *(x.shape for x in self.inputs), *self.attrs.values()))
+
+    @property
+    def home(self) -> Value:
+        """The value whose memory holds this one."""
+        return self.inputs[0].home if self.op.in_place else self
 
     @property
     def inferred(self) -> Inferred:

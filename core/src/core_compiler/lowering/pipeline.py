@@ -16,6 +16,7 @@ from ..dtypes import Array
 from ..errors import KernelRejectedError, ModelError, ScheduleError, TargetError
 from ..graph import ops
 from ..graph.graph import Graph
+from ..graph.ops.memory import IDLE, advance
 from ..graph.passes import Group, fuse, lay_out, simplify
 from ..graph.values import INPUT, Value
 from ..ir import Kernel
@@ -29,6 +30,7 @@ from .boundary import Boundary
 from .claims import with_library
 from .dispatcher import Choice, Selection, dispatch
 from .limits import cut_weights, most_inputs, nest_concats
+from .ordering import Body, ordered
 from .planning import Packer, outline_of, pack_weights, plan
 from .rewriting import run_passes
 from .workload import Workload
@@ -60,7 +62,7 @@ def _own_results(graph: Graph) -> Graph:
     taken: set[Value] = set()
 
     def own(value: Value) -> Value:
-        if value.op is INPUT or value.is_constant or value in taken:
+        if value.op is INPUT or value.op.in_place or value.is_constant or value in taken:
             value = _copy(value)
         taken.add(value)
         return value
@@ -69,6 +71,16 @@ def _own_results(graph: Graph) -> Graph:
     counts = {size: own(value) for size, value in graph.counts.items()}
     checks = [(own(holds), text) for holds, text in graph.checks]
     return replace(graph, outputs=outputs, counts=counts, checks=checks)
+
+
+def _own_refills(graph: Graph) -> Graph:
+    """Copies what a loop's slot takes from another, which may be refilled first."""
+
+    def own(value: Value, _: Mapping[Value, int]) -> Value | None:
+        shared = value.op is advance and value.inputs[1].op.in_place
+        return value.with_inputs(value.inputs[0], _copy(value.inputs[1])) if shared else None
+
+    return graph.rewrite(own) if any(value.op is advance for value in graph.values()) else graph
 
 
 def _begun(work: Callable[[], _T]) -> Callable[[], _T]:
@@ -90,11 +102,13 @@ class Lowering:
     """By default, those that fusion makes."""
     scheduled: list[tuple[Group, Selection]] = field(init=False)
     """Every group, in order. Groups with equal workloads share a selection, so compile once."""
+    bodies: Sequence[Body] = field(default=(), init=False)
+    """Of its loops."""
     _boundary: Boundary | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self._boundary = None if self.groups else Boundary(self.graph)
-        self.graph = _own_results(self._boundary.graph if self._boundary else self.graph)
+        self.graph = _own_results(_own_refills(self._boundary.graph) if self._boundary else self.graph)
         self._rejected: defaultdict[str, list[tuple[Choice, str]]] = defaultdict(list)
         self._names = 0
         self._selected: dict[Hashable, Selection] = {}
@@ -105,9 +119,14 @@ class Lowering:
         stored: set[Value] = set()
         while True:
             self.scheduled, cuts = [], set()
-            for group in self.groups or fuse(self.graph, most_inputs(self.target.machine), stored):
+            groups = self.groups or fuse(self.graph, most_inputs(self.target.machine), stored)
+            if self._boundary:
+                for group in groups:
+                    self._boundary.supply(group, self.graph)
+                groups, self.bodies = ordered(groups)
+            for group in (x for x in groups if bound(x.root.size) and x.root.op not in IDLE):
                 try:
-                    self.scheduled += [(group, self._selection(group))] if bound(group.root.size) else []
+                    self.scheduled.append((group, self._selection(group)))
                 except ScheduleError:
                     if self.groups or len(group.members) == 1:
                         raise
@@ -117,8 +136,6 @@ class Lowering:
             stored |= cuts
 
     def _selection(self, group: Group) -> Selection:
-        if self._boundary:
-            self._boundary.supply(group, self.graph)
         workload = Workload(group, self.target)
         identity = (workload.key, *(member.op for member in group.members))
         if identity not in self._selected:
@@ -152,7 +169,7 @@ class Lowering:
             raise TargetError(f"{target} has scratchpads, and its code generator lacks `knows_scratchpads`")
         codegen = codegen or target.registry.codegen(target)
         while True:
-            layout, weights = plan(self.graph, self.scheduled, self.target.machine)
+            layout, weights = plan(self.graph, self.scheduled, self.target.machine, self.bodies)
             layout = self._boundary.declare(layout) if self._boundary else layout
             self._check_size(layout)
             report = self.report()
@@ -170,6 +187,8 @@ class Lowering:
         self, run: Callable[[list[Array]], list[Array]], inputs: Mapping[str, ArrayLike]
     ) -> list[Array]:
         """The model's outputs, where `run` takes arrays for the inputs of `graph` and gives its results."""
+        if self.bodies:
+            raise ModelError("only a device can run a program that has loops")
         shapes, outline = [bounds(x.shape) for x in self.graph.inputs.values()], outline_of(self.graph)
 
         class Runner(Device, Executable):

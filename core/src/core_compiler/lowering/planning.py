@@ -15,10 +15,11 @@ from ..graph.values import Value, topological
 from ..ir import Buffer
 from ..machine import Machine
 from ..runtime.constants import allocate_constants
-from ..runtime.program import Plan, Ref, Step, TensorSpec
+from ..runtime.program import Loop, Plan, Ref, Step, TensorSpec
 from ..sizes import bounds
 from .arenas import Life, arrange
 from .dispatcher import Selection
+from .ordering import Body
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _leaves(buffer: Buffer) -> list[Buffer]:
 
 
 def plan(
-    graph: Graph, scheduled: Sequence[tuple[Group, Selection]], machine: Machine
+    graph: Graph, scheduled: Sequence[tuple[Group, Selection]], machine: Machine, bodies: Sequence[Body] = ()
 ) -> tuple[Plan, list[Weight]]:
     """The plan for running the groups in order, and how to make each of its constants."""
     outline = outline_of(graph)
@@ -83,8 +84,10 @@ def plan(
     refs |= {x: Ref("output", n, outline.outputs[n].nbytes) for n, x in enumerate(graph.results)}
     weights: list[Weight] = []
     launches = []
+    spans: dict[Group, range] = {}
     for group, selection in scheduled:
         content = selection.contents(group)
+        spans[group] = range(len(launches), len(launches) + len(selection.kernels))
         for kernel in selection.kernels:
             uses: list[tuple[Hashable, int]] = []
             for buffer in (param.base for param in kernel.params):
@@ -95,7 +98,7 @@ def plan(
                     if name not in refs:
                         refs[name] = Ref("constant", len(weights), buffer.nbytes)
                         weights.append(weight)
-                uses.append((name, buffer.nbytes))
+                uses.append((name.home if isinstance(name, Value) else name, buffer.nbytes))
             launches.append((kernel, uses))
 
     lives: dict[Hashable, Life] = {}
@@ -103,12 +106,28 @@ def plan(
         for name, nbytes in uses:
             if name not in refs:
                 lives[name] = Life(nbytes, lives[name].first if name in lives else number, number)
+    loops = []
+    for body in bodies:
+        own = [step for group in body.groups for step in spans.get(group, ())]
+        loops.append((first := own[0], stop := own[-1] + 1, body.turn))
+        made = {group.root for group in body.groups}
+        for name in {name for _, uses in launches[first:stop] for name, _ in uses}:
+            if isinstance(name, Value) and name in lives and name not in made:  # the next turn needs it too
+                nbytes, born, dead = lives[name].nbytes, lives[name].first, lives[name].last
+                lives[name] = Life(nbytes, min(born, first), max(dead, stop - 1))
+    lives = dict(sorted(lives.items(), key=lambda item: item[1].first))
     offsets, arena_bytes = arrange(list(lives.values()), machine)
     refs |= {name: Ref("arena", at, lives[name].nbytes) for name, at in zip(lives, offsets, strict=True)}
     steps = [Step(k.name, tuple(refs[name] for name, _ in uses), k.tasks, k.threads) for k, uses in launches]
 
     constants = tuple(weight.buffer.nbytes for weight in weights)
-    return replace(outline, constants=constants, arena_bytes=arena_bytes, steps=tuple(steps)), weights
+    return replace(
+        outline,
+        constants=constants,
+        arena_bytes=arena_bytes,
+        steps=tuple(steps),
+        loops=tuple(Loop(first, stop, refs[x.home], x.attrs["endless"]) for first, stop, x in loops),
+    ), weights
 
 
 def outline_of(graph: Graph) -> Plan:

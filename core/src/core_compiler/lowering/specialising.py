@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache as once
 
@@ -19,6 +20,7 @@ from ..sizes import FreeSizeError
 from .pipeline import Chooser, optimize
 from .placement import lowered
 from .sharing import POOL
+from .state import keep_in_place
 from .variants import Variants
 
 
@@ -36,6 +38,8 @@ class Specialiser(Source):
     precision: Precision | None
     choose: Chooser | None
     key: tuple[object, ...] | None
+    kept: Mapping[str, str]
+    """The state that may be updated in place."""
     _traced: dict[Route, Trace] = field(default_factory=dict)
 
     def variant(self, shapes: Shapes) -> Variant:
@@ -58,7 +62,9 @@ class Specialiser(Source):
         trace = trace or self.variants.trace(route)
         if not trace.graph.results:
             return trace.segment, None
-        graph = optimize(trace.graph, self.target, self.precision)
+        whole = trace.segment.is_whole and len(route) == 1
+        graph = keep_in_place(trace.graph, self.kept) if whole and self.kept else trace.graph
+        graph = optimize(graph, self.target, self.precision)
         program = lowered(graph, self.target, self.precision, self.choose).build(pack=POOL.pack)
         if entry:
             cache.keep(entry, program)

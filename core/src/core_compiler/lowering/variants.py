@@ -11,7 +11,7 @@ from ..errors import InputError, ModelError, ShapeError, suggest
 from ..graph.graph import Graph
 from ..graph.tracing import Trace, Traceable
 from ..runtime.free import OutgrownError
-from ..runtime.routes import Route, Shapes, Variant, by_size, free_shapes, has_names, size_names
+from ..runtime.routes import Parameter, Route, Shapes, Variant, by_size, free_shapes, has_names, size_names
 from ..sizes import FreeSizeError, Size, bounds, free_in, resolve
 
 _LENGTH = 512
@@ -34,6 +34,7 @@ class Variants:
     limits: dict[str, int]
     """The user's."""
     budget: int
+    runs_loops: bool = False
     _pinned: dict[str, str] = field(default_factory=dict)
     _equal: dict[str, str] = field(default_factory=dict)
     """The sizes that the model needs to equal another."""
@@ -44,7 +45,9 @@ class Variants:
     """The ranges of counted sizes that have passed their first limit."""
 
     @classmethod
-    def of(cls, model: Traceable, limits: Mapping[str, Sequence[int] | int], budget: int) -> Variants:
+    def of(
+        cls, model: Traceable, limits: Mapping[str, Sequence[int] | int], budget: int, runs_loops: bool
+    ) -> Variants:
         """`limits` are by a size's name, or are an input's greatest shape."""
         inputs, found = {x.name: x for x in model.inputs}, {}
         for name, limit in by_size(model.inputs, limits).items():
@@ -59,9 +62,9 @@ class Variants:
             else:
                 axes = zip(inputs[name].axes or (), limit, strict=True)
                 found |= {axis: max(n, found.get(axis, 0)) for axis, n in axes if isinstance(axis, str)}
-        variants, known = cls(model, found, budget), size_names(model.inputs)
+        variants, known = cls(model, found, budget, runs_loops), size_names(model.inputs)
         if others := found.keys() - set(known):
-            if variants.bounded:
+            if not variants.unbounded:
                 known += [
                     size.name for size in variants.choose([x.axes for x in model.inputs])[1].graph.counts
                 ]
@@ -70,10 +73,13 @@ class Variants:
         return variants
 
     @property
-    def bounded(self) -> bool:
-        """Whether every input has a greatest shape."""
-        plain = all(x.shape is not None and not x.sequence and not x.optional for x in self.model.inputs)
-        return plain and self.limits.keys() >= set(size_names(self.model.inputs))
+    def unbounded(self) -> list[Parameter]:
+        """The inputs that have no greatest shape."""
+        return [
+            x
+            for x in self.model.inputs
+            if x.shape is None or x.sequence or x.optional or set(size_names([x])) - self.limits.keys()
+        ]
 
     def heed(self, error: FreeSizeError | OutgrownError) -> None:
         if isinstance(error, OutgrownError) and 0 <= error.value < 1 << 29:
@@ -118,7 +124,7 @@ class Variants:
 
     def trace(self, route: Route) -> Trace:
         try:
-            return Trace(self.model, route)
+            return Trace(self.model, route, runs_loops=self.runs_loops)
         except ModelError as error:
             if all(x.fixed for x in self.model.inputs) and len(route) == 1:
                 raise
@@ -129,7 +135,8 @@ class Variants:
     def propose(self, shapes: Shapes, generous: bool = True) -> Variant:
         """By what is known so far. Shapes that the model was not seen to allow get their own variant."""
         inputs = self.model.inputs
-        later = {axis for x in inputs for axis in (x.axes or ())[len(x.shape or ()) > 1 :]}
+        ranked = [x.axes for x in inputs if x.axes and len(x.axes) > 1]
+        batches = {axes[0] for axes in ranked} - {axis for axes in ranked for axis in axes[1:]}
         ranges = self._grown | {x: (0, n) for x, n in self.limits.items() if x not in size_names(inputs)}
 
         def size(axis: int | str, n: int | str) -> int | str:
@@ -147,7 +154,9 @@ class Variants:
             axis = self._equal.get(axis, axis)
             if limit is None:
                 most = self._most[axis] = max(int(n), self._most.get(axis, 0))
-                ladder = _LENGTH * _power_of(4, most / _LENGTH) if axis in later else _power_of(_BATCH, most)
+                ladder = (
+                    _power_of(_BATCH, most) if axis in batches else _LENGTH * _power_of(4, most / _LENGTH)
+                )
                 limit = ladder if generous else _power_of(2, int(n))
             least, greatest = self._valid.get(axis, (0, limit))
             if least >= min(limit, greatest):

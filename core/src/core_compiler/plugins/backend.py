@@ -94,6 +94,8 @@ class Device(ABC):
 
     description: str = ""
     emulated: bool = False
+    keeps_state: bool = False
+    """Whether kernels may write to an input that `Executable.hold` made, for the next run to find."""
 
     @abstractmethod
     def load(self, program: Program) -> Executable:
@@ -117,6 +119,14 @@ class Executable(ABC):
         """
         outputs = self.run([spec.padded(x) for spec, x in zip(plan.inputs, inputs, strict=True)])
         return [spec.trimmed(x, shape) for spec, x, shape in zip(plan.outputs, outputs, shapes, strict=True)]
+
+    def hold(self, spec: TensorSpec, start: Array) -> Any:
+        """Memory for a kept input, which `run_live` is then given. Its first corner holds `start`."""
+        return spec.around(start)
+
+    def fetch(self, held: Any, shape: Shape) -> Array:
+        """A new array of the first corner of what `hold` gave."""
+        return held[tuple(map(slice, shape))].copy()  # type: ignore[no-any-return]
 
     def adopt(self, spec: TensorSpec, value: object) -> Any:
         """What to hand `run` for an input that is already on the device; None for any other.

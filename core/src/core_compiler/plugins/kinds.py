@@ -31,6 +31,8 @@ class Options(pydantic.BaseModel):
     """A label for the board; it changes nothing."""
     decline: Words = ()
     """The names of passes that are not to run."""
+    runs_loops: bool = False
+    """Whether its code generator and every device of it follow `Plan.loops`. Otherwise the host does."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class TargetKind:
     device_keys: Callable[[Any], Iterable[str]] = lambda _: ()
     declines: tuple[str, ...] = ()
     """The names of inherited passes that are not to run."""
+    runs_loops: bool = False
+    """Whether its code generator and every device of it follow `Plan.loops`. Otherwise the host does."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from .module import REMEMBERED, Module, converted, misnamed, realigned
 from .program import Program, TensorSpec
 from .routes import Parameter, Result, Route, Segment, Shapes, Variant, free_shapes, part_name, with_shapes
 from .seeds import Seeds, is_seed
+from .sessions import Resident, Session
 from .storage import Flow, write_module
 
 _EXPLORED = 24
@@ -70,7 +71,7 @@ class DynamicModule(Module):
         source: Source | None = None,
     ) -> None:
         self.target, self.remote, self.source = target, remote, source
-        self.parameters, self._outputs = flow.inputs, flow.outputs
+        self.parameters, self._outputs, self.state = flow.inputs, flow.outputs, flow.state
         self._names = [x.name for x in self.parameters]
         self._seeds = Seeds() if any(map(is_seed, self.parameters)) else None
         self._device = None
@@ -131,6 +132,17 @@ class DynamicModule(Module):
         if module := self._shortcuts.get(key):
             with suppress(OutgrownError, UnmetError):
                 return module.run(inputs)
+        outputs, resident = self._step(inputs, key)
+        outputs.update(resident.arrays() if resident else ())
+        return [outputs[x.name] for x in self._outputs]
+
+    def session(self) -> Session:
+        if not self.state:
+            return super().session()
+        complete = self._seeds.complete if self._seeds else lambda inputs: inputs
+        return Session(self._step, self.state, self.parameters, self._outputs, complete)
+
+    def _step(self, inputs: Mapping[str, Any], key: Any = ()) -> tuple[dict[str, Any], Resident | None]:
         registers, shapes = self._enter(inputs)
         exact = Variant(shapes)
         while True:
@@ -181,19 +193,24 @@ class DynamicModule(Module):
 
     def _follow(
         self, variant: Variant, registers: dict[str, Any], sizes: dict[str, int], key: Any
-    ) -> list[Any]:
+    ) -> tuple[dict[str, Any], Resident | None]:
         route: Route = (variant.text,)
         while True:
             segment, module = self._segment(route)
             if module:
                 names = [name for _, name, *_ in module._expected]
-                results = module.run_sized({name: registers[name] for name in names}, sizes)
+                given = {name: registers[name] for name in names}
+                if module.program.plan.kept:
+                    resident = Resident(module, registers)
+                    return resident.run(given, sizes), resident
+                results = module.run_sized(given, sizes)
                 registers.update(zip((x.name for x in module.outputs), results, strict=True))
                 if key and segment.is_whole and len(route) == 1 and names == self._names and None not in key:
                     self._shortcuts = self._shortcuts if len(self._shortcuts) < REMEMBERED else {}
                     self._shortcuts[key] = module
             if segment.question is None:
-                return [_collect(result, registers) for result in segment.results]
+                results = [_collect(result, registers) for result in segment.results]
+                return {x.name: y for x, y in zip(self._outputs, results, strict=True)}, None
             route = (*segment.resume, json.dumps(registers[segment.question].tolist()))
 
     def _explore(self, variant: Variant) -> None:
@@ -261,7 +278,7 @@ class DynamicModule(Module):
         programs = [x.module.program for _, x in held if x.module]
         numbers = iter(range(len(programs)))
         segments = tuple((route, x.segment, next(numbers) if x.module else None) for route, x in held)
-        return Flow(self.parameters, self._outputs, segments), programs
+        return Flow(self.parameters, self._outputs, segments, self.state), programs
 
     @property
     def _only(self) -> Module:

@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..dtypes import Array, DType, Shape
-from ..errors import InputError, suggest
+from ..errors import DeviceError, InputError, suggest
 from ..forking import Lock
 from ..plugins.backend import Device, Executable
 from ..plugins.target import Target
@@ -23,6 +23,9 @@ from .free import Sizing
 from .program import Program, TensorSpec
 from .seeds import SEED, Seeds, is_seed
 from .storage import write_program
+
+if TYPE_CHECKING:
+    from .sessions import Session
 
 REMEMBERED = 4096
 """How many sets of input shapes a module keeps its findings for."""
@@ -57,10 +60,10 @@ class Module:
         self._device: Device | None = None
         self._lock = Lock()
         plan = program.plan
-        taken = plan.inputs[: len(plan.inputs) - bool(plan.given)]
+        taken = plan.inputs[: len(plan.inputs) - len(plan.kept) - bool(plan.given)]
         self._expected = [(x, x.name, None if x.sizes else x.shape, x.dtype.numpy) for x in taken]
         self._seeds = Seeds() if any(map(is_seed, taken)) else None
-        self._free = bool(plan.given or plan.counted)
+        self._free = bool(plan.given or plan.counted or plan.kept)
         self._sizings: dict[tuple[Shape, ...], Sizing] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,6 +97,8 @@ class Module:
         program = self.program
         with self._lock:
             if self._executable is None:
+                if program.plan.kept and not self.device.keeps_state:
+                    raise DeviceError("this device cannot keep the module's state in place; compile it again")
                 self._executable = regions.load(program, self.target, self.device)
             return self._executable
 
@@ -117,16 +122,28 @@ class Module:
                 raise InputError(message)
         return outputs
 
-    def run_sized(self, inputs: Mapping[str, ArrayLike], sizes: dict[str, int] | None = None) -> list[Array]:
-        """`run`, with free `sizes` that no input's shape gives. Those that it counts are added to them."""
+    def run_sized(
+        self,
+        inputs: Mapping[str, ArrayLike],
+        sizes: dict[str, int] | None = None,
+        held: Callable[[], list[Any]] = list,
+    ) -> list[Array]:
+        """`run`, with free `sizes` that no input's shape gives. The others are added to them.
+
+        `held` gives the memory of the plan's kept inputs, once all else is seen to be in order.
+        """
         if not self._free:
             return self.run(inputs)
         arrays, plan = self._arrays(inputs), self._program.plan
         sizing = self._sizing(arrays, sizes)
-        outputs = (self._executable or self.executable).run_live(plan, arrays + sizing.given, sizing.room)
+        outputs = (self._executable or self.executable).run_live(
+            plan, arrays + held() + sizing.given, sizing.room
+        )
         failed = [message for message in reversed(plan.checks) if not outputs.pop().all()]
-        if plan.counted:  # first, since a size that was cut short may be why a check failed
-            ({} if sizes is None else sizes).update(sizing.counted(outputs))
+        # The counts come first, since a size that was cut short may be why a check failed.
+        values = sizing.counted(outputs) if plan.counted else sizing.values
+        if sizes is not None:
+            sizes.update(values)
         if failed:
             raise InputError(failed[0])
         return outputs
@@ -136,6 +153,8 @@ class Module:
         arrays = self._arrays(self._seeds.complete(inputs) if self._seeds else inputs)
         if not self._free:
             return arrays
+        if self._program.plan.kept:
+            raise InputError("a module that keeps state in place is run by `run`, or by a session")
         given = arrays + self._sizing(arrays, None).given
         return [spec.padded(x) for spec, x in zip(self._program.plan.inputs, given, strict=True)]
 
@@ -174,6 +193,10 @@ class Module:
         if len(inputs) != len(arrays):
             raise misnamed(inputs, [name for _, name, *_ in self._expected])
         return arrays
+
+    def session(self) -> Session:
+        """Something to run step after step, which keeps the state that `state=` named."""
+        raise InputError("the module has no state; compile it with state={input: the output that feeds it}")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the module, replacing an earlier file only once the new one is whole."""

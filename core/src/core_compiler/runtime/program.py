@@ -37,6 +37,12 @@ class TensorSpec:
         whole.reshape(-1)[: array.size] = array.reshape(-1)
         return whole
 
+    def around(self, corner: Array) -> Array:
+        """An array of the whole `shape`, which has a smaller one for its first corner."""
+        whole = np.zeros(self.shape, self.dtype.numpy)
+        whole[tuple(map(slice, corner.shape))] = corner
+        return whole
+
     def trimmed(self, array: Array, shape: Shape) -> Array:
         """The array of a smaller `shape` with which `array` starts."""
         if array.shape == shape:
@@ -72,6 +78,31 @@ class Condition(NamedTuple):
     problem: str
 
 
+class Loop(NamedTuple):
+    """The steps from `first` up to `stop` run again and again, for as long as the bool at `flag` is true.
+
+    That is tested after the step before them, and after their last. No step has two such tests.
+    """
+
+    first: int
+    stop: int
+    flag: Ref
+    endless: bool
+    """Whether nothing bounds its turns."""
+
+
+class Kept(NamedTuple):
+    """An input, with the strides of its bounds, that a run updates in place so that it holds an output.
+
+    It had the shape `before`. If the run only `appends`, what it held is still there.
+    """
+
+    input: str
+    output: str
+    before: tuple[int | Size, ...]
+    appends: bool
+
+
 @dataclass(frozen=True)
 class Plan:
     """Steps to run in order. The arena and each constant must be aligned to 128 bytes.
@@ -96,6 +127,10 @@ class Plan:
     given: tuple[Size, ...] = ()
     counted: tuple[Size, ...] = ()
     conditions: tuple[Condition, ...] = ()
+    loops: tuple[Loop, ...] = ()
+    """Only for a kind of target that `runs_loops`. They nest."""
+    kept: tuple[Kept, ...] = ()
+    """Only for a device that `keeps_state`. They are the last inputs, but for the sizes."""
 
     @property
     def allocations(self) -> list[range]:

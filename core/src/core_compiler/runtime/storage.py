@@ -18,7 +18,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -54,6 +54,8 @@ class Flow:
     inputs: tuple[Parameter, ...]
     outputs: tuple[Parameter, ...]
     segments: tuple[tuple[Route, Segment, int | None], ...] = ()
+    state: dict[str, str] = field(default_factory=dict)
+    """The output that feeds each input, in a session."""
 
 
 class Store(Protocol):

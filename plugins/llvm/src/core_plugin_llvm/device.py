@@ -51,6 +51,8 @@ def _process() -> _Process:
 class HostDevice(cc.Device):
     """This machine's CPU."""
 
+    keeps_state = True
+
     def __init__(self) -> None:
         self.description = f"{Toolchain.host().cpu}, {cc.usable_cores()} cores"
 

@@ -37,6 +37,8 @@ class Probe(cc.Codegen):
     """`lowering`, built for inspection. After `run`, ask about any value that a group writes."""
 
     def __init__(self, lowering: cc.Lowering) -> None:
+        if lowering.bodies:
+            raise cc.ModelError("a program that has loops cannot be inspected kernel by kernel")
         self.lowering = lowering
         self.codegen = lowering.target.registry.codegen(lowering.target)
         self.program = replace(lowering.build(self), plan=self.plan)

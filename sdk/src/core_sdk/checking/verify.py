@@ -122,8 +122,8 @@ def verify(
         options |= {"shapes": {name: array.shape for name, array in arrays.items()}, "limits": None}
         try:
             lowering = cc.lower(model, module.target, **options)
-            if lowering.graph.counts:
-                raise cc.ModelError("some of its sizes are counted from data")
+            if lowering.graph.counts or lowering.bodies:
+                raise cc.ModelError("its loops, or some of its sizes, depend on data")
         except cc.ModelError as error:
             cause = f"the kernel at fault cannot be found: {error}" if failed else None
         else:

@@ -25,6 +25,7 @@ def compile(
     ] = None,
     shape: options.Shapes = None,
     limit: options.Limits = None,
+    state: options.State = None,
     precision: options.Precision = None,
     records: options.Records = None,
     json: options.Json = False,
@@ -34,7 +35,7 @@ def compile(
     if out.suffix.lower() != ".ccm":
         raise typer.BadParameter(f"name it NAME.ccm, not {out}", param_hint="--output")
     options.check_destination(out, model, records)
-    module = options.module_of(model, target, shape, precision, records, limits=limit)
+    module = options.module_of(model, target, shape, precision, records, limits=limit, state=state)
     module.save(out)
     size = out.stat().st_size
     if json:

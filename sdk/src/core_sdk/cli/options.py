@@ -38,6 +38,12 @@ Limits = Annotated[
         help="The most that a free size, or an input's shape, will be. Repeatable.",
     ),
 ]
+State = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--state", metavar="INPUT=OUTPUT", help="An output that feeds an input in a session. Repeatable."
+    ),
+]
 Precision = Annotated[
     Literal["fp16", "bf16"] | None, typer.Option(help="Multiplies in this type, and sums in fp32.")
 ]
@@ -66,6 +72,13 @@ def shapes_of(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
             raise typer.BadParameter(problem, param_hint="--shape or --limit")
         shapes[name] = tuple(map(int, parts))
     return shapes
+
+
+def state_of(texts: Sequence[str] | None) -> dict[str, str]:
+    state = {fed: feeding for fed, _, feeding in (text.partition("=") for text in texts or ())}
+    if len(state) < len(texts or ()) or not all(state.values()):
+        raise typer.BadParameter("give each input once, as INPUT=OUTPUT", param_hint="--state")
+    return state
 
 
 def inputs_of(files: Sequence[str] | None, specs: Sequence[cc.TensorSpec], seed: int) -> dict[str, Array]:
@@ -100,9 +113,10 @@ def module_of(
     records: Path | None,
     remote: str | None = None,
     limits: Sequence[str] | None = None,
+    state: Sequence[str] | None = None,
 ) -> cc.Module:
     """A saved module, loaded, or a model, compiled."""
-    if is_compiled(path, target, shapes, limits, precision, records):
+    if is_compiled(path, target, shapes, limits, state, precision, records):
         return cc.load(path, remote=remote)
     target, fixed = DEFAULT_TARGET if target is None else target, shapes_of(shapes)
     with output.working(f"Compiling {path.name}"):
@@ -111,6 +125,7 @@ def module_of(
             target,
             shapes=fixed,
             limits=shapes_of(limits),
+            state=state_of(state),
             precision=precision,
             records=records,
             remote=remote,

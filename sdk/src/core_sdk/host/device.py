@@ -44,6 +44,8 @@ _LOCK = cc.Lock()
 class HostDevice(cc.Device):
     """This machine's processor."""
 
+    keeps_state = True
+
     def __init__(self, target: cc.Target) -> None:
         self.threads = min(target.machine.cores, cc.usable_cores())
         self.description = f"this {platform.machine()} processor, {self.threads} thread(s)"

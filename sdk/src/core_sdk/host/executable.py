@@ -143,7 +143,8 @@ class NativeExecutable(cc.Executable):
         def work(_kept_alive: object) -> None:
             start = time.perf_counter()
             self._runtime.run(frame.address)
-            if frame.words[Slot.STEP_COUNT]:  # Time may grow as the square of the load, as attention's does.
+            if frame.words[Slot.STEP_COUNT] and not any(loop.endless for loop in self.program.plan.loops):
+                # Time may grow as the square of the load, as attention's does.
                 self._brief_load = load * (_BRIEF_SECONDS / (time.perf_counter() - start + 1e-9)) ** 0.5
 
         thread = threading.Thread(target=work, args=[arrays], daemon=True)
@@ -155,6 +156,8 @@ class NativeExecutable(cc.Executable):
             raise
 
     def profile(self, inputs: Sequence[cc.Array], repeats: int) -> list[float]:
+        if self.program.plan.loops:
+            raise cc.TargetError("the kernels of a program that has loops cannot be timed one by one")
         frame = self._new_frame()
         ticks = np.zeros((repeats + 1, len(self.program.plan.steps) + 1, 2), np.int64)
         frame.words[Slot.CLOCK] = self._runtime.clock

@@ -68,16 +68,17 @@ def step_table(plan: cc.Plan, serial: Sequence[str], constant_offsets: Sequence[
                 return Slot.CONSTANTS.value, constant_offsets[ref.at]
         return Slot.FIRST_INPUT + ref.at + len(plan.inputs) * (ref.space == "output"), 0
 
+    jumps = {x.first - 1: (x.flag, False, x.stop) for x in plan.loops}
+    jumps |= {x.stop - 1: (x.flag, True, x.first) for x in plan.loops}
+    starts = [0, *accumulate(4 + 2 * len(x.args) + 5 * (n in jumps) for n, x in enumerate(plan.steps))]
     words: list[int | str] = []
-    for step in plan.steps:
+    for number, step in enumerate(plan.steps):
         refs = [word for ref in step.args for word in place(ref)]
-        words += [
-            step.kernel,
-            step.tasks,
-            int(step.tasks > 1 and step.kernel not in unshared),
-            len(refs),
-            *refs,
-        ]
+        if number in jumps:
+            flag, taken, target = jumps[number]
+            refs += [*place(flag), int(taken), target, starts[target]]
+        marks = (step.tasks > 1 and step.kernel not in unshared) + 2 * (number in jumps)
+        words += [step.kernel, step.tasks, marks, len(refs), *refs]
     return words
 
 
@@ -90,7 +91,7 @@ def is_brief(kernels: Sequence[cc.ir.Kernel], plan: cc.Plan) -> bool:
     """Whether a run is sure to end too soon for Ctrl-C to matter: "brief", in an artifact's `info`."""
     bodies = {kernel.name: kernel.body for kernel in kernels}
     work = (x.tasks * _work(bodies[x.kernel], _BRIEF / max(x.tasks, 1)) for x in plan.steps)
-    return all(total < _BRIEF for total in accumulate(work))
+    return not plan.loops and all(total < _BRIEF for total in accumulate(work))
 
 
 def _work(block: list[cc.ir.Stmt], enough: float) -> float:

@@ -101,7 +101,7 @@ def narrow(graph: cc.Graph, target: cc.Target, precision: cc.Precision | None) -
             operands = [restored(x) for x in old.inputs]
         value = old.with_inputs(*operands)
         new[old] = (ops.cast(value, dtype=half) if old in stored else value).label(*old.origin)
-    return graph.replaced({value: restored(value) for value in graph.results})
+    return graph.replaced({value: restored(value) for value in (*graph.results, *graph.kept.values())})
 
 
 PASSES = [cc.Pass("precision", "lower", narrow, priority=50)]

@@ -64,7 +64,9 @@ def _needs(value: Value, span: _Span) -> list[_Span | None] | None:
 def hoist_slices(graph: cc.Graph, _target: cc.Target, _precision: cc.Precision | None) -> cc.Graph:
     """A value shrinks if all its readers want the same span of it, and that spares a product some rows."""
     values = graph.values()
-    wanted: defaultdict[Value, set[_Span | None]] = defaultdict(set, {x: {None} for x in graph.results})
+    wanted: defaultdict[Value, set[_Span | None]] = defaultdict(
+        set, {x: {None} for x in (*graph.results, *graph.kept.values())}
+    )
     could: dict[Value, tuple[_Span, list[_Span | None]]] = {}
     for value in reversed(values):
         if value.inputs and not value.is_constant:

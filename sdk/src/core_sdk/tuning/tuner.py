@@ -133,7 +133,11 @@ class _Tuner:
         self.device = cc.records.device_key(lowering.target)
         self.trials = self.failures = 0
         uses = Counter(id(selection) for _, selection in lowering.scheduled)
-        self.workloads = {Task.of(x, uses[id(x)]): x.workload for x in lowering.selections}
+        self.workloads = {
+            Task.of(x, uses[id(x)]): x.workload
+            for x in lowering.selections
+            if x.workload.group.anchor.op.folds
+        }
         weights = sum(value.nbytes for value in lowering.graph.values() if value.is_constant)
         self.excerpts = {task: Excerpt.of(w.group, w.target, weights) for task, w in self.workloads.items()}
         for task, workload in self.workloads.items():

@@ -64,6 +64,7 @@ from .movement import (
     reshape,
     strided_slice,
     transpose,
+    update,
 )
 from .procedures import argsort, scan, scatter, suppress, too_close
 from .reductions import arg_reduce, normalize, reduce, softmax
@@ -76,5 +77,5 @@ __all__ = [
     "less_equal", "log", "log1p", "matmul", "maximum", "measure", "minimum", "mod", "mul", "negate",
     "normalize", "pad", "pool", "position", "power", "reduce", "relu", "rem", "reshape", "rint", "scan",
     "scatter", "shift_left", "shift_right", "sigmoid", "sin", "sinh", "softmax", "sqrt", "strided_slice",
-    "sub", "suppress", "tan", "tanh", "too_close", "transpose", "where",
+    "sub", "suppress", "tan", "tanh", "too_close", "transpose", "update", "where",
 ]  # fmt: skip

@@ -39,10 +39,14 @@ def _plainness(size: int) -> tuple[object, ...]:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    """A free size is taken to equal what it meets, and not to be a 1 that spreads."""
-    axes = zip_longest(*map(reversed, shapes), fillvalue=1)
-    problem = "the shapes do not broadcast together"
-    return tuple(agreed(*([n for n in sizes if n != 1] or [1]), problem=problem) for sizes in axes)[::-1]
+    """A free size is taken to equal what it meets, unless its bound is 1, which spreads."""
+    problem, result = "the shapes do not broadcast together", []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        wide = [n for n in sizes if bound(n) != 1] or [n for n in sizes if n != 1] or [1]
+        result.append(size := agreed(*wide, problem=problem))
+        for n in sizes:
+            require(n == 1 or n in wide or n * bound(size) >= size, problem)
+    return tuple(result[::-1])
 
 
 def moved(x: Tensor, shape: Shape, source: Callable[..., Sequence[Expr | int]], *others: int) -> Compute:
@@ -59,7 +63,7 @@ def moved(x: Tensor, shape: Shape, source: Callable[..., Sequence[Expr | int]], 
 def broadcast_index(index: Sequence[Expr | int], shape: Shape) -> tuple[Expr | int, ...]:
     """Where an `index` of a broadcast result reads a tensor of `shape`."""
     trailing = index[len(index) - len(shape) :]
-    return tuple(0 if n == 1 else i for i, n in zip(trailing, shape, strict=True))
+    return tuple(0 if bound(n) == 1 else i for i, n in zip(trailing, shape, strict=True))
 
 
 def replaced(

@@ -11,7 +11,7 @@ from ...ir import Expr, Index, Tensor
 from ...sizes import bound, describe, greatest, is_free, least
 from ..compute import Compute
 from ..values import Role
-from .base import agreed, broadcast_index, moved, primitive, replaced, require, require_axes
+from .base import agreed, broadcast_index, broadcast_shape, moved, primitive, replaced, require, require_axes
 
 
 def _reshaped(index: Index, source: Shape, *, shape: Shape) -> Index:
@@ -51,8 +51,8 @@ def transpose(x: Tensor, *, axes: Shape) -> Compute:
 @primitive(Role.VIEW)
 def broadcast(x: Tensor, *, shape: Shape) -> Compute:
     require(x.rank <= len(shape), problem := f"it does not broadcast to {describe(shape)}")
-    for own, wanted in zip(reversed(x.shape), reversed(shape), strict=False):
-        agreed(wanted if own == 1 else own, wanted, problem=problem)
+    for pair in zip(broadcast_shape(x.shape, shape), shape, strict=True):
+        agreed(*pair, problem=problem)
     return moved(x, shape, lambda *i: broadcast_index(i, x.shape))
 
 
@@ -124,6 +124,29 @@ def concat(*parts: Tensor, axis: int) -> Compute:
         return ir.where(i < starts[middle], among(first, middle, index), among(middle, stop, index))
 
     return Compute(shape, lambda *i: among(0, len(parts), i))
+
+
+@primitive(Role.GATHER)
+def update(x: Tensor, rows: Tensor, starts: Tensor, *, axis: int) -> Compute:
+    """`x`, with `rows` put along `axis` from `starts`, which broadcasts along the axes before it."""
+    require_axes(x, [axis])
+    require(rows.rank == x.rank and rows.dtype is x.dtype, problem := "the rows must fit the tensor")
+    pairs = enumerate(zip(x.shape, rows.shape, strict=True))
+    shape = [pair[0] if a == axis else agreed(*pair, problem=problem) for a, pair in pairs]
+    require(rows.shape[axis] <= x.shape[axis], problem)
+
+    def element(*index: Expr) -> Expr:
+        row = index[axis] - first_row(starts, index[:axis], x.shape[axis] - rows.shape[axis])
+        new = ir.inside([row], [rows.shape[axis]])
+        return ir.where(new, ir.masked(new, rows[replaced(index, [axis], [row])]), x[index])
+
+    return Compute(shape, element)
+
+
+def first_row(starts: Tensor, index: Index, last: int) -> Expr:
+    """The start for an index, held between 0 and `last`."""
+    start = starts[broadcast_index(index, starts.shape)].cast(DType.INT64)
+    return ir.clamp(start, 0, greatest(last, 0)).cast(DType.INDEX)
 
 
 def position(index: Expr, extent: int) -> Expr:

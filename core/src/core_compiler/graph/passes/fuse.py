@@ -75,7 +75,7 @@ def fuse(graph: Graph, most_inputs: int | None = None, stored: Set[Value] = froz
     None grows to read more than `most_inputs` buffers, and each value of `stored` is the root of one.
     """
     computed = [value for value in graph.values() if not value.is_constant and value.op is not INPUT]
-    results = {*graph.results, *stored}
+    results = {*graph.results, *graph.kept.values(), *stored}
     riders = _riders(computed, graph)
     reads: defaultdict[Value, set[_Read]] = defaultdict(set)
     groups = []

@@ -3,7 +3,11 @@
 
 ; The caller's frame; the addresses that kernels' arguments refer to follow it.
 %Frame = type { ptr, ptr, WORD, ptr, WORD, ptr, ptr } ; pool, steps, count, scratch, stride, clock, ticks
-%Step = type { ptr, WORD, WORD, WORD, [0 x WORD] }    ; kernel, tasks, shared, words of refs, refs
+%Step = type { ptr, WORD, WORD, WORD, [0 x WORD] }    ; kernel, tasks, marks, words of refs, refs
+
+; A step's marks are 1 if threads share it, and 2 if its refs end with a jump: the slot and the offset
+; of a bool, the value for which it is taken, and the number and the first word of the step that it leads to.
+%Jump = type { WORD, WORD, WORD, WORD, WORD }
 
 declare ptr @calloc(WORD, WORD)
 declare void @free(ptr)
@@ -22,8 +26,8 @@ entry:
   %timed = icmp ne ptr %clock, null
   br label %loop
 loop:
-  %n = phi WORD [0, %entry], [%next, %advance]
-  %step = phi ptr [%steps, %entry], [%following, %advance]
+  %n = phi WORD [0, %entry], [%next, %advance], [%onward, %jump]
+  %step = phi ptr [%steps, %entry], [%following, %advance], [%target, %jump]
   br i1 %timed, label %tick, label %test
 tick:
   call void %clock(ptr %ticks, WORD %n)
@@ -36,7 +40,8 @@ launch:
   %fields = load { ptr, WORD, WORD, WORD }, ptr %step
   %kernel = extractvalue { ptr, WORD, WORD, WORD } %fields, 0
   %tasks = extractvalue { ptr, WORD, WORD, WORD } %fields, 1
-  %shared = extractvalue { ptr, WORD, WORD, WORD } %fields, 2
+  %marks = extractvalue { ptr, WORD, WORD, WORD } %fields, 2
+  %shared = and WORD %marks, 1
   %words = extractvalue { ptr, WORD, WORD, WORD } %fields, 3
   %refs = getelementptr %Step, ptr %step, i32 0, i32 4
   %worthwhile = icmp ne WORD %shared, 0
@@ -51,6 +56,26 @@ serial:
 advance:
   %next = add WORD %n, 1
   %following = getelementptr WORD, ptr %refs, WORD %words
+  %plain = icmp ult WORD %marks, 2
+  br i1 %plain, label %loop, label %jump
+jump:
+  %last = sub WORD %words, 5
+  %ending = getelementptr WORD, ptr %refs, WORD %last
+  %leap = load %Jump, ptr %ending
+  %slot = extractvalue %Jump %leap, 0
+  %offset = extractvalue %Jump %leap, 1
+  %wanted = extractvalue %Jump %leap, 2
+  %number = extractvalue %Jump %leap, 3
+  %word = extractvalue %Jump %leap, 4
+  %holder = getelementptr ptr, ptr %frame, WORD %slot
+  %base = load ptr, ptr %holder
+  %place = getelementptr i8, ptr %base, WORD %offset
+  %byte = load i8, ptr %place
+  %flag = zext i8 %byte to WORD
+  %taken = icmp eq WORD %flag, %wanted
+  %there = getelementptr WORD, ptr %steps, WORD %word
+  %onward = select i1 %taken, WORD %number, WORD %next
+  %target = select i1 %taken, ptr %there, ptr %following
   br label %loop
 finish:
   br i1 %pooled, label %release, label %done

@@ -1,7 +1,10 @@
-"""If, Loop and Scan. What is known while tracing is unrolled; the rest is asked of each run."""
+"""If, Loop and Scan. What is short and known while tracing is unrolled.
+
+The rest stays within the program if the target and the body allow it, and is otherwise asked of each run.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnx import TensorProto
@@ -17,13 +20,68 @@ from ..table import operator
 _UNROLLED = 128
 """The most iterations of a Loop that are unrolled, unless it works on sequences."""
 
+_SHORT = 8
+"""The most that are unrolled for a target that runs loops itself."""
+
 _ROOM = 16
 """The iterations that a loop's outputs first have room for. It doubles as needed."""
 
 
 @operator("If")
 def branch(n: Call, condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    return tuple(n.run(then_branch if n.number(t.reshape(condition, ())) else else_branch, []))
+    def side(body: Body) -> Callable[[Callable[[Value], Value]], list[Value]]:
+        def results(within: Callable[[Value], Value]) -> list[Value]:
+            captured = zip(body.captures, n.scope.find(body.captures), strict=True)
+            names = n.scope.names.new_child({name: within(x) for name, x in captured if isinstance(x, Value)})
+            return _tensors(n, n.run(body, [], names=names))
+
+        return results
+
+    condition = t.reshape(condition, ())
+    chosen = (
+        None
+        if condition.is_constant
+        else n.scope.trace.choose(condition, side(then_branch), side(else_branch))
+    )
+    return tuple(n.run(then_branch if n.number(condition) else else_branch, []) if chosen is None else chosen)
+
+
+def _tensors(n: Call, results: Sequence[Any]) -> list[Value]:
+    plain = list(map(n.plain, results))
+    t.expect(all(isinstance(x, Value) for x in plain), "it gives a sequence or an optional")
+    return plain
+
+
+def steps_of(
+    n: Call,
+    steps: int,
+    nodes: int,
+    state: Sequence[Value],
+    step: Callable[..., tuple[list[Value], list[Value]]],
+) -> tuple[list[Value], list[Value] | None]:
+    """The last state, and the stacked rows if there are any steps.
+
+    `step(take, state, repeats)` gives the next state and its rows, and `take(x, backwards)` its part of x.
+    """
+
+    def turn(time: Value, state: list[Value]) -> tuple[None, list[Value], list[Value]]:
+        def take(x: Value, backwards: bool) -> Value:
+            return ops.gather(x, (steps - 1) - time if backwards else time, axis=0)
+
+        return None, *step(take, state, n.scope.repeats)
+
+    if cc.is_free(steps) or steps > _SHORT:
+        if results := n.scope.trace.repeat(n.name, t.numbers([steps], ()), cc.constant(True), state, turn):
+            return results[: len(state)], results[len(state) :]
+    rows: list[list[Value]] = []
+    repeats, state = n.unroll(steps, nodes), list(state)
+    for time in range(steps):
+        n.held = [state, rows]
+        state, row = step(
+            lambda x, backwards: t.step(x, steps - 1 - time if backwards else time), state, repeats
+        )
+        rows.append(row)
+    return state, [t.stack(column, 0) for column in zip(*rows, strict=True)] if rows else None
 
 
 def _stacked(rows: Sequence[Sequence[Value]], ports: Sequence[Port]) -> list[Value]:
@@ -58,6 +116,16 @@ def loop(n: Call, count: Value | None = None, go: Value | None = None, *given: A
 
     sequences = any(isinstance(x, list) for x in state)
     long = count and count.is_constant and n.number(count) > _UNROLLED
+
+    def turn(index: Value, state: list[Value]) -> tuple[Value | None, list[Value], list[Value]]:
+        again, *results = _tensors(n, n.run(body, [index, t.full(flag, True, DType.BOOL), *state]))
+        stops = conditional and not (again.is_constant and again.array().all())
+        return t.reshape(again, ()) if stops else None, results[:kept], results[kept:]
+
+    flag, short = go.shape, count and count.is_constant and n.number(count) <= _SHORT
+    if all(isinstance(x, Value) for x in state) and (count or conditional) and not (short and go.is_constant):
+        if (results := n.scope.trace.repeat(n.name, count, t.reshape(go, ()), state, turn)) is not None:
+            return tuple(results)
     while running().is_constant and (sequences or len(rows) < (0 if long else _UNROLLED)):
         if not n.number(running()):
             return *state, *_stacked(rows, ports)
@@ -118,19 +186,19 @@ def _scan(n: Call, inputs: Sequence[Value], body: Body, scanned: int, **attrs: A
         return int(attrs[f"scan_{name}"][number]) if attrs.get(f"scan_{name}") else 0
 
     kept = len(inputs) - scanned
-    state = list(inputs[:kept])
     sources = [t.move(x, setting("input_axes", i), 0) for i, x in enumerate(inputs[kept:])]
-    (steps,) = {x.shape[0] for x in sources}
-    rows: list[list[Value]] = []
-    repeats = n.unroll(steps, len(body.nodes))
-    for time in range(steps):
-        times = (steps - 1 - time if setting("input_directions", i) else time for i in range(scanned))
-        n.held = [state, rows]
-        results = [*map(n.plain, n.run(body, [*state, *map(t.step, sources, times)], repeats=repeats))]
-        state = results[:kept]
-        rows.append(results[kept:])
+    steps = sources[0].shape[0]
+    for x in sources:
+        n.agree(x.shape[0], steps, "its inputs must have one length")
+
+    def step(take: Callable[..., Value], state: list[Value], repeats: int) -> tuple[list[Value], list[Value]]:
+        parts = (take(x, setting("input_directions", i)) for i, x in enumerate(sources))
+        results = _tensors(n, n.run(body, [*state, *parts], repeats=repeats))
+        return results[:kept], results[kept:]
+
+    state, stacks = steps_of(n, steps, len(body.nodes), inputs[:kept], step)
     outputs = (
         t.move(t.flip(x, 0) if setting("output_directions", i) else x, 0, setting("output_axes", i))
-        for i, x in enumerate(_stacked(rows, body.outputs[kept:]))
+        for i, x in enumerate(_stacked([], body.outputs[kept:]) if stacks is None else stacks)
     )
     return *state, *outputs

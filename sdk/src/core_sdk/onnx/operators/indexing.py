@@ -127,16 +127,15 @@ def tensor_scatter(
 ) -> Value:
     axis = t.axis_of(axis, cache.rank)
     room, count = cache.shape[axis], update.shape[axis]
-    start = t.per_channel(starts, cache.rank, 0) if starts else t.full((), 0, DType.INT64)
-    source = t.iota(cache.shape, axis) - start
-    if mode == "circular":
-        source = ops.mod(source, room)
-    else:
+    start = t.per_channel(starts, axis, 0) if starts else t.full((), 0, DType.INT64)
+    if mode != "circular":
         n.require(t.between(start, 0, room - count), "an update does not fit in the cache")
+        return ops.update(cache, update, start, axis=axis) if update.size else cache
     if not update.size:
         return cache
+    source = ops.mod(t.iota(cache.shape, axis) - t.unsqueeze(start, *range(start.rank, cache.rank)), room)
     moved = ops.gather_elements(update, t.broadcast(source, cache.shape), axis=axis)
-    return ops.where(t.between(source, 0, count - 1), moved, cache)
+    return ops.where(ops.less(source, count), moved, cache)
 
 
 @operator("MaxUnpool")

@@ -10,6 +10,7 @@ from core_compiler import DType, Value, ops
 from .. import tensors as t
 from ..scope import Call
 from ..table import operator
+from .control import steps_of
 from .elementwise import ACTIVATIONS, FORMULAS
 
 Activation = Callable[[Value], Value]
@@ -100,7 +101,6 @@ def recurrent(
     (steps, batch, _), hidden, usual = x.shape, r.shape[2], _USUAL[n.op]
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     functions = list(_activations(activations or usual * 2, [*activation_alpha], [*activation_beta]))
-    n.unroll(steps, len(backwards))
     zeros = t.full((batch, hidden), 0, x.dtype)
     if lengths:
         n.require(t.between(lengths, 0, steps), "a sequence length is out of range")
@@ -112,13 +112,15 @@ def recurrent(
         own = functions[d * len(usual) :]
         cell = _Cell(t.move(t.at(r, 0, d), 0, 1), biases[1], p and t.at(p, 0, d), own, **attrs)
         state = [t.at(given, layout, d) if given else zeros for given in ((h, c) if n.op == "LSTM" else (h,))]
-        produced = [zeros] * steps
-        for time in range(steps)[:: -1 if backward else 1]:
-            new = getattr(cell, n.op.lower())(t.step(shares, time), *state)
+
+        def step(take: Callable[..., Value], state: list[Value], _: int) -> tuple[list[Value], list[Value]]:
+            new = getattr(cell, n.op.lower())(take(shares, backward), *state)
             if lengths:
-                new = [ops.where(t.step(running, time), *pair) for pair in zip(new, state, strict=True)]
-            state, produced[time] = new, new[0]
-        y = t.stack(produced, 0) if steps else t.full((0, batch, hidden), 0, x.dtype)
+                new = [ops.where(take(running, backward), *pair) for pair in zip(new, state, strict=True)]
+            return new, new[:1]
+
+        state, rows = steps_of(n, steps, len(backwards), state, step)
+        y = (t.flip(rows[0], 0) if backward else rows[0]) if rows else t.full((0, batch, hidden), 0, x.dtype)
         if lengths:
             y = ops.where(running, y, 0)
             state = [ops.where(t.unsqueeze(ops.equal(lengths, 0), 1), 0, part) for part in state]

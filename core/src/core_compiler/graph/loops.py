@@ -24,7 +24,7 @@ class Slots:
         self._next: dict[Value, Value] = {}
         self.sizes: dict[Size, Value] = {}
         """The free sizes that it carries, each with its slot."""
-        self.flag = self.carry(go)
+        self.flag: Value = self.carry(go)
 
     def carry(self, first: Value, shape: Sequence[int] | None = None, size: int = 0) -> Value:
         after = [*self._outer, *(x.inputs[0] for x in self.sizes.values())]

@@ -116,4 +116,4 @@ def _first(positions: list[Expr]) -> Expr:
     for x in sorted(set(positions), key=lambda x: (-ir.terms_of(x)[1], x.serial)):
         offset = ir.terms_of(x)[1]
         offsets = {**offsets, x - offset: offset}
-    return ir.maximum(reduce(ir.minimum, (base + offset for base, offset in offsets.items())), 0)
+    return ir.maximum(reduce(ir.minimum, [base + offset for base, offset in offsets.items()]), 0)

@@ -12,7 +12,7 @@ from ..graph.evaluator import Evaluator
 from ..graph.graph import Graph
 from ..graph.passes import Group
 from ..graph.values import Value, topological
-from ..ir import Buffer
+from ..ir import Buffer, Kernel
 from ..machine import Machine
 from ..runtime.constants import allocate_constants
 from ..runtime.program import Loop, Plan, Ref, Step, TensorSpec
@@ -83,7 +83,7 @@ def plan(
     }
     refs |= {x: Ref("output", n, outline.outputs[n].nbytes) for n, x in enumerate(graph.results)}
     weights: list[Weight] = []
-    launches = []
+    launches: list[tuple[Kernel, list[tuple[Hashable, int]]]] = []
     spans: dict[Group, range] = {}
     for group, selection in scheduled:
         content = selection.contents(group)

@@ -164,7 +164,7 @@ def _expected(excerpt: Excerpt, graph: cc.Graph, inputs: Mapping[str, cc.Array])
 
 
 def _corner(array: cc.Array, shape: cc.Shape) -> cc.Array:
-    return array[(*map(slice, shape), ...)]
+    return array[tuple(map(slice, shape))] if shape else array
 
 
 def _fault(probe: Probe, expected: cc.Array) -> str | None:

@@ -1,10 +1,11 @@
 """Convolution and pooling. The primitives are channels-last; the layout pass drops the transposes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
-from typing import Any
+from itertools import chain, groupby, product
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -72,6 +73,25 @@ def conv(n: Call, x: Value, weights: Value, bias: Value | None = None, **attrs: 
     return t.cast(y + t.per_channel(t.cast(bias, y.dtype), y.rank) if bias else y, x.dtype)
 
 
+class _Phases(NamedTuple):
+    """Neighbouring phases of a stride, whose outputs at a place all read the inputs `lags` places before."""
+
+    lags: range
+    taps: cc.Array
+    """[lag, phase]"""
+
+
+def _phases(size: int, stride: int, dilation: int) -> Iterator[_Phases]:
+    """No phase is padded with zero weights, through which a NaN would reach outputs that do not read it."""
+    common, each = math.gcd(stride, dilation), []
+    for phase in range(stride):
+        taps = [tap for tap in reversed(range(size)) if tap * dilation % stride == phase]
+        ends = (taps[0] * dilation // stride, taps[-1] * dilation // stride - 1) if taps else (0, 0)
+        each.append((range(*ends, -dilation // common), taps))
+    for lags, run in groupby(each, itemgetter(0)):
+        yield _Phases(lags, np.array([taps for _, taps in run], np.int32).T)
+
+
 @operator("ConvTranspose")
 def conv_transpose(
     n: Call,
@@ -85,42 +105,53 @@ def conv_transpose(
     output_shape: Sequence[int] = (),
     **attrs: Any,
 ) -> Value:
-    """Outputs at the same phase of the stride use the same taps, so each phase is a set of filters
-    of one ordinary convolution, whose results are then interleaved."""
+    """Outputs at the same phase of the stride use the same taps. Phases that read the same inputs too
+    are the filters of one ordinary convolution, and the results of those are interleaved."""
     spatial, rank = x.shape[2:], x.rank - 2
     given = window_of(spatial, **{"kernel_shape": weights.shape[2:], **attrs})
     t.expect(given.size == weights.shape[2:], "the weights must fit the window")
     filters, strides = weights.shape[1], given.strides
-    taps, pads, dilations, crop = [], [], [], {}
+    axes, places, crop = [], [], {}
     for axis, (extent, stride, span) in enumerate(zip(spatial, strides, given.spans, strict=True)):
         whole = (extent - 1) * stride + span + (output_padding[axis] if output_padding else 0)
         before, size = given.pads[axis][0], whole - sum(given.pads[axis])
         if output_shape or auto_pad.startswith("SAME"):
             size = output_shape[axis - rank] if output_shape else extent * stride
             before = max(_halves(whole - size, auto_pad)[0], 0)
-        dilation = given.dilations[axis]
-        if stride > 1 and dilation > 1:
-            spaced = t.pad(t.unsqueeze(weights, axis + 3), {axis + 3: (0, dilation - 1)})
-            weights, dilation = t.narrow(t.merge(spaced, axis + 2, axis + 4), axis + 2, 0, span), 1
-        taps.append(ceil_div(weights.shape[axis + 2], stride))
-        weights = t.pad(weights, {axis + 2: (0, -weights.shape[axis + 2] % stride)})
-        reach = (taps[-1] - 1) * dilation
-        skipped = min(before // stride, reach)
-        pads.append((reach - skipped, max((before + size - 1) // stride - extent + 1, 0)))
-        dilations.append(dilation)
-        crop[axis + 1] = t.Span(before - skipped * stride, size)
+        runs = list(_phases(given.size[axis], stride, given.dilations[axis]))
+        first = min(before // stride, *(run.lags[0] for run in runs if run.lags))
+        beyond = max((before + size - 1) // stride - extent + 1, *(run.lags[-1] for run in runs if run.lags))
+        axes.append(
+            [(run, (run.lags[0] - first, beyond - run.lags[-1]) if run.lags else (0, 0)) for run in runs]
+        )
+        places.append(extent + beyond - first)
+        crop[axis + 1] = t.Span(before - first * stride, size)
 
-    pairs = [size for pair in zip(taps, strides, strict=True) for size in pair]
-    tap_axes = range(3, 3 + 2 * rank, 2)
-    split = t.flip(t.reshape(weights, (group, x.shape[1] // group, filters, *pairs)), *tap_axes)
-    phased = t.transpose(split, (*tap_axes, 1, 0, *(axis + 1 for axis in tap_axes), 2))
-    window = ops.Window(tuple(taps), (1,) * rank, tuple(pads), tuple(dilations))
-    y = ops.conv(channels_last(x), t.merge(phased, rank + 1, phased.rank), window=window, groups=group)
-    phases = (group, *strides, filters)
-    if bias:
-        spread = t.broadcast(t.reshape(bias, (group, *(1,) * rank, filters)), phases)
-        y += t.cast(t.reshape(spread, [-1]), y.dtype)
-    y = t.reshape(t.cast(y, x.dtype), (*y.shape[:-1], *phases))
+    def convolved(runs: Sequence[_Phases], pads: Sequence[tuple[int, int]]) -> Value:
+        """[batch, *places, group, *phases, filters]"""
+        phases = (group, *(run.taps.shape[1] for run in runs), filters)
+        y = t.full((x.shape[0], *places, math.prod(phases)), 0, x.dtype.accumulator)
+        if all(run.lags for run in runs):
+            split = t.reshape(weights, (group, x.shape[1] // group, *weights.shape[1:]))
+            for axis, run in enumerate(runs):
+                split = ops.gather(split, cc.constant(run.taps), axis=3 + 2 * axis)
+            taps = range(3, split.rank, 2)
+            phased = t.merge(
+                t.transpose(split, (*taps, 1, 0, *(a + 1 for a in taps), 2)), rank + 1, split.rank
+            )
+            steps = tuple(-run.lags.step if len(run.lags) > 1 else 1 for run in runs)
+            window = ops.Window(phased.shape[:rank], (1,) * rank, tuple(pads), steps)
+            y = ops.conv(channels_last(x), phased, window=window, groups=group)
+        if bias:
+            spread = t.broadcast(t.reshape(bias, (group, *(1,) * rank, filters)), phases)
+            y += t.cast(t.reshape(spread, [-1]), y.dtype)
+        return t.reshape(t.cast(y, x.dtype), (*y.shape[:-1], *phases))
+
+    parts = [convolved(*zip(*chosen, strict=True)) for chosen in product(*axes)]
+    for axis in reversed(range(rank)):
+        count = len(axes[axis])
+        parts = [t.concat(parts[i : i + count], rank + 2 + axis) for i in range(0, len(parts), count)]
+    (y,) = parts
     woven = [axis for a in range(1, rank + 1) for axis in (a, a + rank + 1)]
     sizes = [m * stride for m, stride in zip(y.shape[1:], strides, strict=False)]
     y = t.reshape(t.transpose(y, (0, *woven, rank + 1, -1)), (x.shape[0], *sizes, group * filters))

@@ -205,6 +205,7 @@ def test_each_quantised_layer_is_within_one_step(dtype, target):
         w.op("SOFTMAX", x, options="Softmax", beta=1.0, to=w.tensor(dtype, grid=(1 / 256, offset - 128))),
         w.op("LOGISTIC", x, to=w.tensor(dtype, grid=(1 / 256, offset - 128))),
         w.op("TANH", x, to=w.tensor(dtype, grid=(1 / 128, offset))),
+        w.op("CAST", x, to=w.tensor()),
         w.op("QUANTIZE", x, to=w.tensor("int8" if offset else "uint8", grid=(0.04, 100))),
         w.op("QUANTIZE", w.op("DEQUANTIZE", x, to=w.tensor()), to=w.tensor(dtype, grid=(0.07, 3))),
     ]
@@ -237,7 +238,8 @@ def test_weights_stored_in_fewer_bits():
     nibbles = w.tensor(
         "int8", (6, 64), scales, random_array(rng, (192,), "uint8"), type=schema.TensorType.INT4
     )
-    kinds = halves, w.constant(rng.integers(-127, 128, (6, 64)).astype("int8"), scales), nibbles
+    oldest = w.constant(rng.integers(-127, 128, (6, 64)).astype("uint8"), (0.01, 0))
+    kinds = halves, oldest, w.constant(rng.integers(-127, 128, (6, 64)).astype("int8"), scales), nibbles
     # LiteRT rounds the other operand to 8 bits.
     agree(w, [w.op("FULLY_CONNECTED", x, weights, None, **dense) for weights in kinds], tolerance=0.02)
 

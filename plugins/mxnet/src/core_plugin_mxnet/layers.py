@@ -100,7 +100,7 @@ def batch_norm(
 def l2_normalization(x: Value, *, mode: str = "instance", eps: float = 1e-10) -> Value:
     axes = {"instance": range(1, x.rank), "channel": [1], "spatial": range(2, x.rank)}[mode]
     count = math.prod(x.shape[axis] for axis in axes)
-    return ops.normalize(x, axes=axes, epsilon=eps / count, center=False) * count**-0.5
+    return ops.normalize(x, axes=axes, epsilon=eps / count, center=False) / math.sqrt(count)
 
 
 def local_response(

@@ -76,8 +76,20 @@ class Entry(NamedTuple):
 
 
 @cache
-def _names(enum: type) -> dict[int, str]:
-    return {number: name for name, number in vars(enum).items() if not name.startswith("_")}
+def _name(enum: type, number: int) -> str:
+    return next((name for name, x in vars(enum).items() if x == number), f"number {number}")
+
+
+def _member(owner: Any, field: str, union: type) -> Any:
+    """The table that a union holds, if it holds one that the schema knows."""
+    kind, found = (
+        getattr(tflite, _name(union, getattr(owner, f"{field}Type")()), None),
+        getattr(owner, field)(),
+    )
+    if not kind or not found:
+        return None
+    (table := kind()).Init(found.Bytes, found.Pos)
+    return table
 
 
 def _tables(table: Any, field: str) -> list[Any]:
@@ -101,34 +113,25 @@ class File:
 
     def subgraph(self, number: int) -> Subgraph:
         graph = self._model.Subgraphs(range(self._model.SubgraphsLength())[number])
-        tensors, operators = _tables(graph, "Tensors"), _tables(graph, "Operators")
-        inputs, outputs = (_vector(graph, side).tolist() for side in ("Inputs", "Outputs"))
-        return Subgraph(
-            list(map(self._tensor, tensors)), list(map(self._operator, operators)), inputs, outputs
-        )
+        tensors = list(map(self._tensor, _tables(graph, "Tensors")))
+        operators = list(map(self._operator, _tables(graph, "Operators")))
+        return Subgraph(tensors, operators, *_ends(graph))
 
     def _operator(self, table: Any) -> Operator:
         kind, custom = self._kinds[table.OpcodeIndex()], _vector(table, "CustomOptions").tobytes()
-        if kind in _STRUCTS:
-            options = dict(
-                zip(_STRUCTS[kind], struct.unpack_from(f"<{len(_STRUCTS[kind])}i", custom), strict=True)
-            )
+        if fields := _STRUCTS.get(kind):
+            options = dict(zip(fields, struct.unpack_from(f"<{len(fields)}i", custom), strict=True))
             options["padding"] -= 1  # C's enumeration starts with "unknown"
         elif kind == "TFLite_Detection_PostProcess":
-            options = {
-                x.AsKey: y.Value
-                for x, y in _pairs(flexbuffers.GetRoot(custom).AsMap)
-                if y.IsNumeric or y.IsBool
-            }
+            found = flexbuffers.GetRoot(custom).AsMap
+            pairs = zip(found.Keys, found.Values, strict=True)
+            options = {key.AsKey: x.Value for key, x in pairs if x.IsNumeric or x.IsBool}
         else:
             options = _options(table, "BuiltinOptions") | _options(table, "BuiltinOptions2")
-        return Operator(kind, _vector(table, "Inputs").tolist(), _vector(table, "Outputs").tolist(), options)
+        return Operator(kind, *_ends(table), options)
 
     def _tensor(self, table: Any) -> Tensor:
-        name, kind = (
-            _text(table.Name()),
-            _names(tflite.TensorType).get(table.Type(), f"number {table.Type()}"),
-        )
+        name, kind = _text(table.Name()), _name(tflite.TensorType, table.Type())
         grid, shape = _grid(table.Quantization(), name), _vector(table, "Shape").tolist()
         onnx_name = "INT8" if kind == "INT4" else _ONNX_NAMES.get(kind, kind)
         if onnx_name not in TensorProto.DataType.keys():  # noqa: SIM118, it is no dict
@@ -154,13 +157,13 @@ class File:
         return _vector(buffer, "Data")
 
 
-def _pairs(flexible: Any) -> Any:
-    return zip(flexible.Keys, flexible.Values, strict=True)
+def _ends(table: Any) -> tuple[list[int], list[int]]:
+    return _vector(table, "Inputs").tolist(), _vector(table, "Outputs").tolist()
 
 
 def _kind(code: Any) -> str:
     number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-    return _text(code.CustomCode()) or _names(tflite.BuiltinOperator).get(number, f"number {number}")
+    return _text(code.CustomCode()) or _name(tflite.BuiltinOperator, number)
 
 
 def _entry(signature: Any) -> Entry:
@@ -171,38 +174,26 @@ def _entry(signature: Any) -> Entry:
 
 def _options(operator: Any, union: str) -> dict[str, Any]:
     """The fields of an operator's options that are numbers or lists of them, by the schema's names."""
-    name, found = (
-        _names(getattr(tflite, union)).get(getattr(operator, f"{union}Type")()),
-        getattr(operator, union)(),
-    )
-    if name in (None, "NONE") or not found:
+    if not (table := _member(operator, union, getattr(tflite, union))):
         return {}
-    table, options = getattr(tflite, name)(), {}
-    table.Init(found.Bytes, found.Pos)
-    for function in vars(sys.modules[type(table).__module__]):
-        if (field := function.removeprefix(f"{name}Add")) != function:
-            value = (
-                _vector(table, field).tolist()
-                if hasattr(table, f"{field}Length")
-                else getattr(table, field)()
-            )
-            if isinstance(value, int | float) or (value and isinstance(value, list)):
-                options[re.sub(r"\B(?=[A-Z])", "_", field).lower()] = value
+    options, prefix = {}, f"{type(table).__name__}Add"  # the writer's functions list the fields
+    for field in (
+        x.removeprefix(prefix) for x in vars(sys.modules[table.__module__]) if x.startswith(prefix)
+    ):
+        is_list = hasattr(table, f"{field}Length")
+        value = _vector(table, field).tolist() if is_list else getattr(table, field)()
+        if isinstance(value, int | float) or (is_list and value):
+            options[re.sub(r"\B(?=[A-Z])", "_", field).lower()] = value
     return options
 
 
 def _grid(table: Any, owner: str) -> Grid | None:
     if table and table.DetailsType():
-        raise cc.ModelError(
-            f"the tensor {owner!r} is quantised in blocks or in a custom way, which is not supported"
-        )
-    if not table or not table.ScaleLength():
+        raise cc.ModelError(f"the tensor {owner!r} is quantised in blocks, which is not supported")
+    if not table or not (scale := _vector(table, "Scale")).any():
         return None
-    scale, zero = _vector(table, "Scale"), _vector(table, "ZeroPoint")
-    zero = np.broadcast_to(zero if zero.size else 0, scale.shape)
-    return Grid(
-        tuple(scale.tolist()), tuple(zero.tolist()), table.QuantizedDimension() if scale.size > 1 else 0
-    )
+    zero = np.broadcast_to(_vector(table, "ZeroPoint") if table.ZeroPointLength() else 0, scale.shape)
+    return Grid(tuple(scale.tolist()), tuple(zero.tolist()), table.QuantizedDimension() * (scale.size > 1))
 
 
 def _dense(values: cc.Array, shape: list[int], sparsity: Any) -> cc.Array:
@@ -217,7 +208,8 @@ def _dense(values: cc.Array, shape: list[int], sparsity: Any) -> cc.Array:
                 raise ValueError("a sparse tensor has more elements than its shape")
             parents, own = np.divmod(np.arange(count * level.DenseSize()), level.DenseSize())
         else:
-            starts, own = (_indices(level, field) for field in ("ArraySegments", "ArrayIndices"))
+            lists = (_member(level, x, tflite.SparseIndexVector) for x in ("ArraySegments", "ArrayIndices"))
+            starts, own = (_vector(x, "Values").astype(np.int64) for x in lists)
             parents = np.searchsorted(starts, np.arange(own.size), "right") - 1
         places, count = {a: x[parents] for a, x in places.items()} | {axis: own}, own.size
     for inner, axis in enumerate(_vector(sparsity, "BlockMap").tolist(), len(shape)):
@@ -225,12 +217,3 @@ def _dense(values: cc.Array, shape: list[int], sparsity: Any) -> cc.Array:
     dense = np.zeros(shape, values.dtype)
     dense[tuple(places[axis] for axis in range(len(shape)))] = values
     return dense
-
-
-def _indices(level: Any, field: str) -> cc.Array:
-    table, found = (
-        getattr(tflite, _names(tflite.SparseIndexVector)[getattr(level, f"{field}Type")()])(),
-        getattr(level, field)(),
-    )
-    table.Init(found.Bytes, found.Pos)
-    return _vector(table, "Values").astype(np.int64)

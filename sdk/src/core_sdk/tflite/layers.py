@@ -108,7 +108,7 @@ def conv(n: Call, x: Any, weights: Any, bias: Any = None, **options: int) -> Any
 def transposed_conv(
     n: Call, x: Value, weights: Value, bias: Value | None, size: list[int], **options: int
 ) -> Value:
-    attrs = window(**options) | {"auto_pad": "SAME_UPPER", "output_shape": size}
+    attrs: dict[str, Any] = window(**options) | {"auto_pad": "SAME_UPPER", "output_shape": size}
     return t.move(standard(n, "ConvTranspose", t.move(x, 3, 1), t.move(weights, 3, 0), bias, **attrs), 1, 3)
 
 
@@ -226,8 +226,8 @@ def lstm_step(
     proj_clip: float = 0.0,
     **_: int,
 ) -> tuple[Value, Value]:
-    peepholes, biases = (weights[0], weights[1], None, weights[2]), weights[3:7]
-    (projection, shift), scales = weights[7:9], weights[9:]
+    peepholes: list[Any] = [*weights[:2], None, weights[2]]
+    biases, (projection, shift), scales = weights[3:7], weights[7:9], weights[9:]
     activation: Any = _ACTIVATIONS[fused_activation_function]
     sums = t.chunks(h @ recurrent + x, 1, x.shape[1] // c.shape[1])
 

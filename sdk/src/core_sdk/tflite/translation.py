@@ -33,18 +33,14 @@ _PRODUCTS = {
 
 
 def to_onnx(signature: Signature, shapes: Mapping[str, cc.Shape]) -> onnx.ModelProto:
-    data, source = (
-        signature.contents(),
-        "the model" if isinstance(signature.model, bytes) else signature.model,
-    )
-    if data[4:8] != b"TFL3":
-        raise cc.ModelError(f"{source} is not a TFLite model; fetch or convert it again")
+    source = "the model" if isinstance(signature.model, bytes) else signature.model
     try:
-        return _model(File(data), signature.name, shapes)
+        if (data := signature.contents())[4:8] == b"TFL3":
+            return _model(File(data), signature.name, shapes)
+        problem = "is not a TFLite model"
     except DAMAGE as error:
-        raise cc.ModelError(
-            f"{source} is truncated or damaged ({error}); fetch or convert it again"
-        ) from None
+        problem = f"is truncated or damaged ({error})"
+    raise cc.ModelError(f"{source} {problem}; fetch or convert it again")
 
 
 def _model(file: File, name: str | None, shapes: Mapping[str, cc.Shape]) -> onnx.ModelProto:
@@ -123,12 +119,12 @@ class _Writer:
         parameters = self.constant(grid.scale, TensorProto.FLOAT), self.constant(grid.zero, code)
         return self.node(op, name, *parameters, axis=grid.axis)
 
-    def real(self, number: int, grid: Grid | None = None) -> str:
+    def real(self, number: int) -> str:
         """The numbers that a tensor stands for."""
         x = self.graph.tensors[number]
-        if number < 0 or not (grid := grid or x.grid):
+        if number < 0 or not x.grid:
             return self.raw(number)
-        return self.convert("DequantizeLinear", self.raw(number), grid, x.code)
+        return self.convert("DequantizeLinear", self.raw(number), x.grid, x.code)
 
     def like(self, number: int, y: Tensor) -> str:
         """A tensor whose elements will move to `y`, in that one's steps."""
@@ -139,43 +135,41 @@ class _Writer:
 
     def operator(self, operator: Operator) -> None:
         kind, given, numbers, options = operator
-        tensors, results = self.graph.tensors, [self.graph.tensors[number] for number in numbers]
         if kind in ("IF", "WHILE", "STABLEHLO_COMPOSITE"):
-            self.names |= zip(
-                numbers, self.call(kind, list(map(self.raw, given)), len(numbers), options), strict=True
-            )
+            made = self.call(kind, list(map(self.raw, given)), len(numbers), options)
+            self.names |= zip(numbers, made, strict=True)
             return
-        moves = kind in MOVES and all(
-            tensors[x].code == results[0].code for x in given if x >= 0 and tensors[x].grid
-        )
-        if moves:
+        results = [self.graph.tensors[number] for number in numbers]
+        quantized = [self.graph.tensors[x] for x in given if x >= 0 and self.graph.tensors[x].grid]
+        if raw := kind == "CAST":
+            inputs = list(map(self.raw, given))
+        elif raw := kind in MOVES and all(x.code == results[0].code for x in quantized):
             inputs = [self.like(number, results[0]) for number in given]
             options["fill"] = results[0].grid.zero[0] if results[0].grid else 0
         else:
-            inputs = [
-                self.real(number, self.bias_grid(operator, place)) for place, number in enumerate(given)
-            ]
+            if kind in _PRODUCTS:
+                self.settle(*(given[n] if n < len(given) else -1 for n in _PRODUCTS[kind]))
+            inputs = list(map(self.real, given))
         activation = 0 if "LSTM" in kind else options.pop("fused_activation_function", 0)
-        for number, y, name in zip(
-            numbers, results, self.several(f"tflite.{kind}", inputs, len(numbers), **options), strict=True
-        ):
+        made = self.several(f"tflite.{kind}", inputs, len(numbers), **options)
+        for number, y, name in zip(numbers, results, made, strict=True):
             name = self.node("Tanh", name) if activation == _TANH else name
-            if y.grid and not moves:
+            if y.grid and not raw:
                 name = self.convert("QuantizeLinear", name, y.grid, y.code)
             name = self.node("Cast", name, to=y.code)
-            self.names[number] = (
-                name if activation in (0, _TANH) else self.clamped(name, y, *_BOUNDS[activation])
-            )
-            activation = 0
+            if activation not in (0, _TANH):
+                name = self.clamped(name, y, *_BOUNDS[activation])
+            self.names[number], activation = name, 0
 
-    def bias_grid(self, operator: Operator, place: int) -> Grid | None:
-        """A bias of integers counts in the product's steps, whatever scale it states."""
-        if operator.kind not in _PRODUCTS or place != _PRODUCTS[operator.kind][2]:
-            return None
-        x, weights, bias = (self.graph.tensors[operator.inputs[n]] for n in _PRODUCTS[operator.kind])
-        if not x.grid or not weights.grid or bias.code == TensorProto.FLOAT:
-            return None
-        return Grid(tuple(x.grid.scale[0] * scale for scale in weights.grid.scale), (0,))
+    def settle(self, *numbers: int) -> None:
+        """Gives a product's constants the meaning that LiteRT does, whatever the file states."""
+        x, weights, bias = (self.graph.tensors[number] for number in numbers)
+        if x.grid and weights.grid and numbers[2] >= 0 and bias.code != TensorProto.FLOAT:
+            bias.grid = Grid(tuple(x.grid.scale[0] * scale for scale in weights.grid.scale), (0,))
+        if not x.grid and weights.grid and weights.code == TensorProto.UINT8 and weights.data is not None:
+            # Before TFLite had int8, it kept signed weights for float layers under this type.
+            weights.code, weights.data = TensorProto.INT8, weights.data.view(np.int8)
+            weights.grid = weights.grid._replace(zero=(0,))
 
     def clamped(self, name: str, y: Tensor, low: float, high: float) -> str:
         """A converter mostly chooses steps that just span the activation, which then costs nothing."""

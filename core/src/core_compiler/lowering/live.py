@@ -104,7 +104,7 @@ def _least(x: Expr, task: Expr) -> Expr:
         parts = [_least(a, task) * f if f > 0 else ir.as_expr(a.hi * f) for a, f in terms]
         return sum(parts, ir.as_expr(x.offset))
     if isinstance(x, ir.Apply) and x.op == "div" and isinstance(x.args[1], ir.Const) and x.args[0].lo >= 0:
-        return ir.maximum(_least(x.args[0], task), 0) // x.args[1].lo
+        return ir.maximum(_least(x.args[0], task), 0) // int(x.args[1].lo)
     if isinstance(x, ir.Apply) and x.op in ("min", "max"):
         return ir.binary(x.op, _least(x.args[0], task), _least(x.args[1], task))
     return ir.as_expr(max(x.lo, -(2**31)))

@@ -71,5 +71,8 @@ class Specialiser(Source):
             cache.remember("segments", key, _schema().dump_json(trace.segment))
         return trace.segment, program
 
+    def needed_sizes(self) -> dict[str, int]:
+        return {name: least for name, (least, most) in self.variants.valid.items() if least == most}
+
     def heed(self, error: FreeSizeError | OutgrownError) -> None:
         self.variants.heed(error)

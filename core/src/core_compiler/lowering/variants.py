@@ -38,7 +38,7 @@ class Variants:
     _pinned: dict[str, str] = field(default_factory=dict)
     _equal: dict[str, str] = field(default_factory=dict)
     """The sizes that the model needs to equal another."""
-    _valid: dict[str, tuple[int, int]] = field(default_factory=dict)
+    valid: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The ranges outside which the model makes no sense."""
     _most: dict[str, int] = field(default_factory=dict)
     _grown: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -158,7 +158,7 @@ class Variants:
                     _power_of(_BATCH, most) if axis in batches else _LENGTH * _power_of(4, most / _LENGTH)
                 )
                 limit = ladder if generous else _power_of(2, int(n))
-            least, greatest = self._valid.get(axis, (0, limit))
+            least, greatest = self.valid.get(axis, (0, limit))
             if least >= min(limit, greatest):
                 return least
             ranges[axis] = least, min(limit, greatest, ranges.get(axis, (0, limit))[1])
@@ -173,7 +173,7 @@ class Variants:
 
     def _learn(self, margins: Mapping[Size, str], variant: Variant) -> bool:
         """Narrows the given sizes to what the model allows, which makes their formulas simpler."""
-        before, given = (dict(self._equal), dict(self._valid)), set(size_names(self.model.inputs))
+        before, given = (dict(self._equal), dict(self.valid)), set(size_names(self.model.inputs))
         for name in given & variant.ranges.keys():
             own = [x for x in margins if {size.name for size in free_in(x)} == {name}]
             least, limit = variant.ranges[name]
@@ -185,7 +185,7 @@ class Variants:
             steady = [x for x in own if "div" not in repr(x) and "mod" not in repr(x)]
             last = first - 1 + bisect.bisect(range(first, limit + 1), False, key=lambda n: fails(n, steady))
             if first > least or first <= last < limit:
-                self._valid[name] = first, last if last < limit else self._valid.get(name, (0, 2**31))[1]
+                self.valid[name] = first, last if last < limit else self.valid.get(name, (0, 2**31))[1]
         for margin in margins:
             pair = sorted(set(free_in(margin)), key=repr)
             if len(pair) == 2 and margin == pair[0] - pair[1] and -margin in margins:
@@ -193,7 +193,7 @@ class Variants:
                 if {kept, dropped} <= given:
                     merged = self._equal | {dropped: kept}
                     self._equal = {x: _root(x, merged) for x in merged}
-        return before != (self._equal, self._valid)
+        return before != (self._equal, self.valid)
 
 
 def _root(name: str, equal: Mapping[str, str]) -> str:

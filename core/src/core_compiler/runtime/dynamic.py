@@ -44,6 +44,10 @@ class Source(ABC):
         """Raises `FreeSizeError` if a size cannot stay free."""
 
     @abstractmethod
+    def needed_sizes(self) -> dict[str, int]:
+        """As `DynamicModule.needed_sizes`."""
+
+    @abstractmethod
     def heed(self, error: FreeSizeError | OutgrownError) -> None:
         """Makes the next variant avoid the error, or else raises it."""
 
@@ -132,17 +136,28 @@ class DynamicModule(Module):
         if module := self._shortcuts.get(key):
             with suppress(OutgrownError, UnmetError):
                 return module.run(inputs)
-        outputs, resident = self._step(inputs, key)
+        outputs, resident = self.step(inputs, key)
         outputs.update(resident.arrays() if resident else ())
         return [outputs[x.name] for x in self._outputs]
 
     def session(self) -> Session:
-        if not self.state:
-            return super().session()
-        complete = self._seeds.complete if self._seeds else lambda inputs: inputs
-        return Session(self._step, self.state, self.parameters, self._outputs, complete)
+        return Session(self, self._outputs) if self.state else super().session()
 
-    def _step(self, inputs: Mapping[str, Any], key: Any = ()) -> tuple[dict[str, Any], Resident | None]:
+    def needed_sizes(self) -> dict[str, int]:
+        """The free sizes that have been found to have only one valid value."""
+        found = self.source.needed_sizes() if self.source else {}
+        for variant in (x for x in list(self._variants.values()) if x.room):
+            for x, shape in zip(self.parameters, variant.shapes, strict=True):
+                pairs = zip(x.axes or (), shape or (), strict=False)
+                found |= {
+                    a: n
+                    for a, n in pairs
+                    if isinstance(a, str) and isinstance(n, int) and a not in variant.pinned
+                }
+        return found
+
+    def step(self, inputs: Mapping[str, Any], key: Any = ()) -> tuple[dict[str, Any], Resident | None]:
+        """The outputs by name, but for those that stay in the memory of the device."""
         registers, shapes = self._enter(inputs)
         exact = Variant(shapes)
         while True:

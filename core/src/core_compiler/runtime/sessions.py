@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ..sizes import Size, resolve
 from .free import OutgrownError, UnmetError
 from .module import Module
 from .routes import Parameter
+from .seeds import Seeds, is_seed
 
 
 def check_state(state: Mapping[str, str], inputs: Sequence[Parameter], outputs: Sequence[Parameter]) -> None:
@@ -70,8 +71,14 @@ class Resident:
             )
 
 
-Step = Callable[[Mapping[str, Any]], tuple[dict[str, Any], Resident | None]]
-"""Runs a model. Gives its outputs by name, but for those that stay in a `Resident`."""
+class Stateful(Protocol):
+    """What a session needs of its module."""
+
+    state: dict[str, str]
+    parameters: tuple[Parameter, ...]
+
+    def step(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Resident | None]: ...
+    def needed_sizes(self) -> dict[str, int]: ...
 
 
 class Session:
@@ -81,16 +88,11 @@ class Session:
     else the next says that the session must be reset.
     """
 
-    def __init__(
-        self,
-        step: Step,
-        state: Mapping[str, str],
-        inputs: Sequence[Parameter],
-        outputs: Sequence[Parameter],
-        complete: Callable[[Any], Any],
-    ) -> None:
-        self._step, self._state, self._inputs, self._complete = step, state, inputs, complete
-        self._shown = [x.name for x in outputs if x.name not in state.values()]
+    def __init__(self, module: Stateful, outputs: Sequence[Parameter]) -> None:
+        self._module, self._state, self._inputs = module, module.state, module.parameters
+        self._outputs = {x.name: x for x in outputs}
+        self._seeds = Seeds() if any(map(is_seed, self._inputs)) else None
+        self._shown = [x.name for x in outputs if x.name not in self._state.values()]
         self._lock = Lock()
         self.reset()
 
@@ -107,7 +109,7 @@ class Session:
         with self._lock:
             if self._resident and self._resident.spoilt:
                 raise InputError("a run that failed has changed this session's state; call reset()")
-            outputs = self._advance(self._complete(inputs))
+            outputs = self._advance(self._seeds.complete(inputs) if self._seeds else inputs)
             self._arrays = {name: outputs[name] for name in self._state.values() if name in outputs}
             return [outputs[name] for name in self._shown]
 
@@ -121,7 +123,7 @@ class Session:
                 return resident.run(self._fed(inputs, known), sizes)
         if resident:
             known = known | dict(resident.arrays())
-        outputs, self._resident = self._step(self._fed(inputs, known))
+        outputs, self._resident = self._module.step(self._fed(inputs, known))
         return outputs
 
     def _fed(self, inputs: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,27 +134,28 @@ class Session:
         )
 
     def _begin(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Resident | None]:
-        """Of the state's sizes that no input has, the last grows from 0 if it can. The rest are the batch."""
-        shapes: list[tuple[Parameter, Shape]] = [
-            (x, np.shape(inputs[x.name])) for x in self._inputs if x.name in inputs and not x.sequence
-        ]
-        sizes = {axis: n for x, shape in shapes for axis, n in zip(x.axes or (), shape, strict=False)}
-        batch = next((shape[0] for _, shape in shapes if shape), 1)
+        """Tries the likely shapes of the state, until the model accepts one."""
+        given = [(x, np.shape(inputs[x.name])) for x in self._inputs if x.name in inputs and not x.sequence]
+        sizes = {axis: n for x, shape in given for axis, n in zip(x.axes or (), shape, strict=False)}
+        batch, tried, errors = next((shape[0] for _, shape in given if shape), 1), [], []
+        for start in (0, 0, batch):  # A failure may teach the module what a size must be.
+            known = {**self._module.needed_sizes(), **sizes}
+            shapes = {
+                x: self._first_shape(x, known, start, batch) for x in self._inputs if x.name in self._state
+            }
+            if shapes not in tried:
+                tried.append(shapes)
+                try:
+                    zeros = {x.name: np.zeros(shape, x.dtype.numpy) for x, shape in shapes.items()}
+                    return self._module.step({**inputs, **zeros})
+                except ShapeError as error:
+                    errors.append(error)
+        raise errors[0]
 
-        def zeros(x: Parameter, last: int) -> Array:
-            axes = x.axes or ()
-            unknown = [axis for axis in axes if isinstance(axis, str) and axis not in sizes]
-            guessed = sizes | dict.fromkeys(unknown, batch) | dict.fromkeys(unknown[-1:], last)
-            return np.zeros([guessed[n] if isinstance(n, str) else n for n in axes], x.dtype.numpy)
-
-        def attempt(last: int) -> tuple[dict[str, Any], Resident | None]:
-            return self._step(
-                {**inputs, **{x.name: zeros(x, last) for x in self._inputs if x.name in self._state}}
-            )
-
-        try:
-            return attempt(0)
-        except ShapeError as error:
-            with suppress(ShapeError):
-                return attempt(batch)
-            raise error
+    def _first_shape(self, x: Parameter, known: Mapping[Any, int], start: int, batch: int) -> Shape:
+        """Of the sizes that nothing gives, the last to change its name is `start`, and others the batch."""
+        axes, after = x.axes or (), self._outputs[self._state[x.name]].axes or ()
+        unknown = [axis for axis in axes if isinstance(axis, str) and axis not in known]
+        growing = [axis for axis in unknown if axis not in after][-1:]
+        sizes = {**known, **dict.fromkeys(unknown, batch), **dict.fromkeys(growing, start)}
+        return tuple(sizes[n] if isinstance(n, str) else n for n in axes)

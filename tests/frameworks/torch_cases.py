@@ -158,6 +158,18 @@ def test_weights_are_held_once_for_every_length_and_every_value_of_an_int(compil
     assert len(weights) == 1 and len(modules) <= 5
 
 
+def test_sizes_that_were_equal_may_part(left):
+    def function(x, y, z):
+        return torch.cat([x, y]).cumsum(0), torch.cat([x, x[:1]]) + z
+
+    compiled = ours(function, dynamic=True)
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        for first, second in [(3, 3), (4, 4), (4, 7), (600, 2)]:
+            arguments = torch.randn(first), torch.randn(second), torch.randn(first + 1)
+            torch.testing.assert_close(compiled(*arguments), function(*arguments), atol=1e-4, rtol=1e-4)
+    assert not left
+
+
 def test_bad_data_raises_what_pytorch_raises():
     table = nn.Embedding(4, 2)
     for index in (4, -1):
@@ -221,6 +233,15 @@ def test_a_write_through_an_address_taken_earlier_is_seen():
     compiled(x)
     ctypes.c_float.from_address(address + 100_000).value = 50
     agree(compiled(x), model(x))
+
+
+def test_a_weight_that_is_only_viewed_anew_is_not_stale():
+    model, x = nn.Linear(4, 4), torch.randn(1, 4)
+    compiled = ours(model)
+    for _ in range(3):
+        agree(compiled(x), model(x))
+        agree(compiled(x), model(x))
+        model.weight.data = model.weight.data.T
 
 
 def _mapped(path, shared):

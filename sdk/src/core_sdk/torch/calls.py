@@ -95,6 +95,8 @@ class Function:
     """The integer inputs of which formulas are made."""
     hints: dict[sympy.Symbol, int] = field(default_factory=dict)
     """What those were when the graph was traced."""
+    alike: dict[sympy.Symbol, sympy.Symbol] = field(default_factory=dict)
+    """For each, the first that is taken to equal it."""
     ranges: dict[sympy.Symbol, tuple[int, int]] = field(default_factory=dict)
     """The least and the greatest sizes for which it holds."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import core_compiler as cc
 from core_compiler import DType, Value
 
-from .calls import Function, Number, Tensor, evaluate
+from .calls import Formula, Function, Number, Tensor, evaluate
 from .tensors import dtype_of
 
 
@@ -33,10 +33,10 @@ class Model(cc.Traceable):
         self.function, self.weights, self.laid_out, self.digest = function, weights, laid_out, digest
         self._given = [name for name in function.inputs if name not in weights]
         sizes = {n for name in self._given for n in getattr(function.types[name], "shape", ())}
-        self.loose = [symbol for symbol in function.symbols if symbol not in sizes]
-        """The symbols that are no input's size. Each is given as the length of an empty input."""
+        self.loose = {f"size {x}": x for x in function.symbols if x not in sizes}
+        """The symbols that are no input's size. Each is given as the width of an input with no rows."""
         self.inputs = [self._parameter(name) for name in self._given]
-        self.inputs += [cc.Parameter(f"size {x}", DType.BOOL, (str(x), 0)) for x in self.loose]
+        self.inputs += [cc.Parameter(name, DType.BOOL, (0, self._size(x))) for name, x in self.loose.items()]
         self.outputs = [self._parameter(name) for name in function.results]
         for number, name in enumerate(names):
             self.outputs[number] = replace(self.outputs[number], name=name)
@@ -44,12 +44,15 @@ class Model(cc.Traceable):
     def _order(self, kind: Tensor) -> Sequence[int]:
         return kind.order if self.laid_out else range(len(kind.shape))
 
+    def _size(self, formula: Formula) -> int | str:
+        return formula if type(formula) is int else str(formula.xreplace(self.function.alike))
+
     def _parameter(self, name: str) -> cc.Parameter:
         kind = self.function.types[name]
         if isinstance(kind, Number):
             return cc.Parameter(name, dtype_of(kind.kind), ())
         sizes = (kind.shape[axis] for axis in self._order(kind))
-        return cc.Parameter(name, dtype_of(kind.dtype), tuple(n if type(n) is int else str(n) for n in sizes))
+        return cc.Parameter(name, dtype_of(kind.dtype), tuple(map(self._size, sizes)))
 
     def trace(self, trace: cc.Trace, arguments: Sequence[Any]) -> list[Value]:
         from ..onnx import tensors as t
@@ -72,7 +75,8 @@ class Model(cc.Traceable):
 
     def _symbols(self, trace: cc.Trace, arguments: Sequence[Value]) -> dict[Any, Any]:
         """The size that each symbol has, given the arguments' shapes."""
-        sizes = [(symbol, x.shape[0]) for symbol, x in zip(self.loose[::-1], arguments[::-1], strict=False)]
+        empties = zip(self.loose.values(), arguments[len(self._given) :], strict=True)
+        sizes = [(symbol, x.shape[1]) for symbol, x in empties]
         for name, x in zip(self._given, arguments, strict=False):
             if isinstance(kind := self.function.types[name], Tensor):
                 traced = (kind.shape[axis] for axis in self._order(kind))

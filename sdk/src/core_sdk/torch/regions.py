@@ -7,6 +7,7 @@ import logging
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,23 +62,18 @@ class Runner:
 class _Build:
     """A region's module for one set of weights, which it does not keep alive."""
 
-    def __init__(
-        self, function: Function, weights: dict[str, torch.Tensor], options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, function: Function, weights: dict[str, Any], options: Mapping[str, Any]) -> None:
         tensors = list(weights.values())
         self.storages: list[weakref.ref[Any]] = []
         self.watch = Watch(tensors)
         self.digests = self.watch.digests(tensors)
-        described = repr(
-            (function, torch.__version__, [(name, x.stride(), content(x)) for name, x in weights.items()])
-        )
-        digest = hashlib.sha256(described.encode()).hexdigest()
-        model = Model(
-            function, {name: _reader(x) for name, x in weights.items()}, laid_out=True, digest=digest
-        )
+        contents = [(name, x.stride(), content(x)) for name, x in weights.items()]
+        digest = hashlib.sha256(repr((function, contents, torch.__version__)).encode()).hexdigest()
+        readers = {name: _reader(x) for name, x in weights.items()}
+        model = Model(function, readers, laid_out=True, digest=digest)
         self.module = cc.compile(model, **options)
         self.inputs = [(x, _sender(function.types[x])) for x in function.inputs if x not in weights]
-        self.loose = list(zip(model.loose[::-1], (x.name for x in model.inputs[::-1]), strict=False))
+        self.loose = model.loose
 
 
 def _reader(tensor: torch.Tensor) -> Callable[[], cc.Array]:
@@ -125,8 +121,8 @@ class Region:
             build = self._build(known)
         try:
             inputs = {name: send(known[name]) for name, send in build.inputs}
-            for symbol, name in build.loose:
-                inputs[name] = np.empty((known[symbol], 0), bool)
+            for name, symbol in build.loose.items():
+                inputs[name] = np.empty((0, known[symbol]), bool)
             arrays = build.module.run(inputs)
         except (cc.InputError, cc.ModelError, ValueError) as error:
             # PyTorch raises its own error for what is wrong with the data, or computes what we cannot.
@@ -142,9 +138,14 @@ class Region:
             own[call.name] = call.run(own)
         known.update((name, own[name]) for name in self.function.results)
 
-    def _build(self, known: Mapping[str, Any]) -> _Build:
+    def _build(self, known: Mapping[Any, Any]) -> _Build:
         if self._frozen is None:
             self._frozen = [x for x in self.function.inputs if self._is_weight(x, known[x])]
+            self._match_sizes(known)
+        for symbol, first in self.function.alike.items():
+            if known[symbol] != known[first]:
+                self._match_sizes(known)
+                break
         weights = [known[name] for name in self._frozen]
         key = tuple(map(torch.Tensor.data_ptr, weights))
         build = self._builds.get(key)
@@ -158,6 +159,16 @@ class Region:
         build.storages = [weakref.ref(x.untyped_storage(), lambda _: builds.pop(key, None)) for x in weights]
         self._last = build.storages, build.digests
         return build
+
+    def _match_sizes(self, known: Mapping[Any, Any]) -> None:
+        """Makes one size of those that have always been equal.
+
+        Dynamo gives each layer's cache a length of its own, and each would need its own kernels.
+        """
+        before, firsts = self.function.alike, dict[Any, Any]()
+        alike = {x: firsts.setdefault((before.get(x), known[x]), x) for x in self.function.symbols}
+        self.function = replace(self.function, alike=alike)
+        self._builds.clear()
 
     def _thaw(self, weights: list[torch.Tensor], before: _Build | None) -> bool:
         """Counts the weights that have changed, and says whether any is to be an input from now on."""

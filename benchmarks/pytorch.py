@@ -12,9 +12,8 @@ import sys
 import tempfile
 import time
 
-os.environ["TORCHINDUCTOR_FREEZING"] = "1"
-
 import torch
+import torch._inductor.config
 import transformers as hub
 from common import race, relative_error
 
@@ -41,12 +40,17 @@ def prepare(case, backend):
     torch.manual_seed(0)
     model, x = CASES[case][1]()
     model.eval()
+    torch._inductor.config.freezing = backend == "inductor"  # Dynamo reads it too, at the first call
     if backend:
         model.forward = torch.compile(model.forward, backend=backend)
-    if case != "generate":
-        return lambda: model(x)[0]
     options = dict(min_new_tokens=32, max_new_tokens=32, output_logits=True, return_dict_in_generate=True)
-    return lambda: model.generate(x, do_sample=False, pad_token_id=0, **options).logits[-1]
+
+    def call():
+        if case != "generate":
+            return model(x)[0]
+        return model.generate(x, do_sample=False, pad_token_id=0, **options).logits[-1]
+
+    return call
 
 
 def first_call(case, backend):
@@ -60,8 +64,10 @@ def main(cases):
     print("|---" * 9 + "|")
     for case in cases:
         firsts = [first_call(case, x) for x in ("core", "inductor", "core", "inductor", "eager")]
-        runs, expected = {x: prepare(case, x) for x in ("core", "inductor")}, prepare(case, None)()
-        assert all(relative_error(run(), expected) < 1e-4 for run in runs.values())
+        runs, expected = {}, prepare(case, None)()
+        for backend in ("core", "inductor"):
+            runs[backend] = prepare(case, backend)
+            assert relative_error(runs[backend](), expected) < 1e-4
         ours, theirs = race(runs, rounds=3).values()
         cells = [*(f"{x:.1f}" for x in firsts), f"{ours * 1e3:.3g}", f"{theirs * 1e3:.3g}"]
         print(f"| {CASES[case][0]} | {' | '.join(cells)} | {theirs / ours:.2f}x |", flush=True)

@@ -70,8 +70,13 @@ def agree(result, expected, tolerance=1e-5):
     assert relative_error(result.double(), expected.double()) < tolerance
 
 
-@pytest.mark.parametrize("make", [convolutional, transformer])
-def test_the_backend_is_found_by_name_and_takes_weights_as_constants(make, compiles, left):
+@pytest.mark.parametrize(
+    ("make", "freezing"), [(convolutional, False), (convolutional, True), (transformer, False)]
+)
+def test_the_backend_is_found_by_name_and_takes_weights_as_constants(
+    make, freezing, compiles, left, monkeypatch
+):
+    monkeypatch.setattr("torch._inductor.config.freezing", freezing)
     model, x = make()
     compiled = ours(model)
     agree(compiled(x), model(x))
@@ -451,6 +456,7 @@ def test_a_pt2_file_compiles_and_is_then_cached_without_torch(tmp_path):
         cc.compile(path, "llvm")
 
 
+@pytest.mark.slow
 def test_a_restart_traces_and_compiles_nothing_of_ours(tmp_path):
     script = """
 import sys, torch

@@ -18,18 +18,25 @@ import core_compiler as cc
 Formula: TypeAlias = Any
 """An int, or a SymPy expression in the sizes and scalars that vary between calls."""
 
+
+def _power(base: Any, exponent: Any) -> Any:
+    return math.prod([base] * exponent) if cc.is_free(base) and exponent in range(9) else base**exponent
+
+
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _MEASURES = ("aten.sym_size.", "aten.sym_numel.", "aten.sym_stride.", "aten.sym_storage_offset.")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
-    "Pow": lambda base, power: math.prod([base] * power) if power in range(9) else base**power,
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    "Pow": _power,
     "Max": lambda *sizes: functools.reduce(cc.greatest, sizes),
     "Min": lambda *sizes: functools.reduce(cc.least, sizes),
-    **dict(LessThan=operator.le, StrictLessThan=operator.lt),
-    **dict(GreaterThan=operator.ge, StrictGreaterThan=operator.gt),
+    "LessThan": operator.le,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "StrictGreaterThan": operator.gt,
 }
 
 
@@ -103,7 +110,7 @@ class Function:
 
 @dataclass
 class Partition:
-    """`steps` in order. `left` says why each operator that computes and is not ours is not."""
+    """`steps` in order. `left` says why each operator that is not ours is not."""
 
     whole: Function
     steps: list[Call | Function]

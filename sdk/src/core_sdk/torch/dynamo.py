@@ -43,12 +43,13 @@ def backend(
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in results):
         return _whole(graph, _GRADIENTS)
     try:
-        return _compiled(graph, examples, options)
+        compiled: Callable[..., Any] = _compiled(graph, examples, options)
     except RestartAnalysis:
         raise
     except Exception as error:  # AOTAutograd has no one error for what it cannot trace
         log.debug("the graph could not be read", exc_info=True)
         return _whole(graph, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+    return compiled
 
 
 def _whole(graph: torch.fx.GraphModule, reason: str) -> Callable[..., Any]:
@@ -67,6 +68,8 @@ def _compiled(graph: torch.fx.GraphModule, examples: Sequence[Any], options: dic
         raise cc.ModelError(_GRADIENTS)
 
     _skip_idle_dropout(graph)
+    for buffer in graph.buffers():  # Dynamo leaves them in the graph, unmarked, if Inductor's freezing is on
+        torch._dynamo.mark_static_address(buffer, guard=False)
     code = cc.Registry.installed().fingerprint
     tag = f"{torch.compiler.config.cache_key_tag} core {code} {sorted(options.items())}"
     with (

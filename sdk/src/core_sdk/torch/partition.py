@@ -50,8 +50,7 @@ class _Cutter:
         if not tensors or call.op in _BOOKKEEPING:
             return
         if problem := self._problem(family, tensors):
-            if not self._is_view(call.name):
-                self.left[str(call.op)] = problem
+            self.left[str(call.op)] = problem
         else:
             self.ours.update(x.name for x in family)
 
@@ -68,7 +67,8 @@ class _Cutter:
         if family[0].op == "aten.topk.default" and not family[0].args[4]:
             return "PyTorch has its own order for an unsorted result"
         for name in (x.name for x in family if not self._is_view(x.name)):
-            if not getattr(self.types[name], "dense", True) and self._leaves_us(name):
+            kind = self.types[name]
+            if isinstance(kind, Tensor) and (kind.offset or not kind.dense) and self._leaves_us(name):
                 return "its result has gaps in memory"
         return problem_with(family, self.types, self.function.hints)
 
@@ -160,7 +160,7 @@ class _Cutter:
         """Adds what the region reads to `wanted`, which has all that later steps read."""
         results = [name for name in self.calls if name in own and name in wanted]
         members = {*results, *(name for name in own if self.types[name] is None)}
-        calls, inputs = [], {}
+        calls, inputs = [], dict[str, None]()
         for name, call in reversed(self.bound.items()):
             if name in members:
                 calls.append(call)

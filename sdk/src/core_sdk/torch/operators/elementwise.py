@@ -189,7 +189,10 @@ def _division(n: Site, a: Any, b: Any) -> tuple[Value, Value]:
 
 @operator("div", "true_divide", "prims.div")
 def divide(n: Site, a: Any, b: Any, *, rounding_mode: str | None = None) -> Value:
-    a, b = _division(n, a, b)
+    return _quotient(n, *_division(n, a, b), rounding_mode)
+
+
+def _quotient(n: Site, a: Value, b: Value, rounding_mode: str | None) -> Value:
     if rounding_mode != "floor":
         return _trunc(t.widen(t.cast(a / b, n.dtype))) if rounding_mode else a / b
     # The quotient itself may round up to a whole number, as 1 / 0.1 does.

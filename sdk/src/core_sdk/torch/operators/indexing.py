@@ -174,7 +174,7 @@ def scatter_reduce(
 
 @operator("index_reduce", wide=True, lifted=True)
 def index_reduce(
-    n: Site, x: Value, axis: int, indices: Value, new: Value, *how: str, **options: bool
+    n: Site, x: Value, axis: int, indices: Value, new: Value, how: str, **options: bool
 ) -> Value:
     places = t.broadcast(t.per_channel(t.cast(indices, DType.INT64), x.rank, axis), new.shape)
-    return scatter_reduce(n, x, axis, places, new, *how, **options)
+    return scatter_reduce(n, x, axis, places, new, how, **options)

@@ -96,7 +96,7 @@ def flip(n: Site, x: Value, axes: Sequence[int]) -> Value:
 
 
 @operator("repeat")
-def repeat(n: Site, x: Value, repeats: Sequence[int]) -> Value:
+def repeat(n: Site, x: Value, repeats: Any) -> Value:
     return onnx.tile(n, t.unsqueeze(x, *range(len(repeats) - x.rank)), repeats)
 
 

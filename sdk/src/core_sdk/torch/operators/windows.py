@@ -32,7 +32,8 @@ def _attributes(rank: int, strides: Any, pads: Any, dilations: Any = 1) -> dict[
 @operator("convolution")
 def convolution(n: Site, x: Value, weights: Value, bias: Value | None, *options: Any) -> Value:
     strides, pads, dilations, transposed, extra, groups = options
-    attrs = _attributes(x.rank - 2, strides, pads, dilations) | dict(group=groups, auto_pad="NOTSET")
+    attrs = _attributes(x.rank - 2, strides, pads, dilations)
+    attrs.update(group=groups, auto_pad="NOTSET")
     if transposed:
         return onnx.conv_transpose(n, x, weights, bias, output_padding=_each(extra, x.rank - 2), **attrs)
     return onnx.conv(n, x, weights, bias, **attrs)

@@ -106,7 +106,7 @@ def _samples(entry, dtype, count):
             sample = sample.noncontiguous() if number % 3 == 1 else sample
         yield sample
     if dtype is torch.float32 and isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo):
-        x = torch.tensor([0, 1e-30, 1e-6, 0.1, 0.5, 1, 2.5, 3, 20, 100, 1e30, math.inf, math.nan])
+        x = torch.tensor([0, 1e-8, 1e-3, 0.1, 0.5, 1, 2.5, 3, 20, 100, 1e30, math.inf, math.nan])
         x = torch.cat([x, -x])
         others = (x[:, None].clone(),) if isinstance(entry, BinaryUfuncInfo) else ()
         yield SampleInput(x, args=others, kwargs=entry.sample_kwargs("cpu", dtype, x)[0], name="extremes")

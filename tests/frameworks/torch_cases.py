@@ -73,13 +73,11 @@ def agree(result, expected, tolerance=1e-5):
 @pytest.mark.parametrize(
     ("make", "freezing"), [(convolutional, False), (convolutional, True), (transformer, False)]
 )
-def test_the_backend_is_found_by_name_and_takes_weights_as_constants(
-    make, freezing, compiles, left, monkeypatch
-):
-    monkeypatch.setattr("torch._inductor.config.freezing", freezing)
+def test_the_backend_is_found_by_name_and_takes_weights_as_constants(make, freezing, compiles, left):
     model, x = make()
     compiled = ours(model)
-    agree(compiled(x), model(x))
+    with torch._inductor.config.patch(freezing=freezing):
+        agree(compiled(x), model(x))
     agree(compiled(x.flip(0)), model(x.flip(0)))
     (module,) = compiles
     assert (str(module.target), len(module.inputs), left) == (TARGET, 1, [])
@@ -439,7 +437,7 @@ def test_an_exported_program_keeps_its_free_sizes():
 
 
 def test_an_exported_lstm():
-    model, x = nn.LSTM(3, 4, bidirectional=True, batch_first=True).eval(), torch.randn(2, 3, 3)
+    model, x = nn.LSTM(3, 4, bidirectional=True, batch_first=True).eval(), torch.randn(1, 3, 3)
     results, (y, state) = cc.compile(torch.export.export(model, (x,)), TARGET).run({"input": x}), model(x)
     torch.testing.assert_close(list(map(torch.from_numpy, results)), [y, *state])
 

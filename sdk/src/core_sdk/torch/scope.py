@@ -66,8 +66,6 @@ class _Known(dict[Any, Any]):
 class Scope:
     """The values of a function's names, and the sizes of its symbols, so far."""
 
-    repeats = 1
-
     def __init__(
         self, trace: cc.Trace | cc.Graph, types: Mapping[str, Any], known: Mapping[Any, Any]
     ) -> None:

@@ -9,7 +9,6 @@ from core_compiler import DType, Value, ops
 
 from ...onnx import tensors as t
 from ...onnx.operators import linear as onnx
-from ...onnx.operators.recurrent import recurrent
 from ..table import operator
 from .elementwise import typed
 
@@ -61,20 +60,6 @@ def distances(n: Site, a: Value, b: Value, p: float, _mode: int | None) -> Value
 def bilinear(n: Site, a: Value, weights: Value, b: Value, *axes: Any) -> Value:
     t.expect(list(axes[:4]) == [[1, 3], [0], [1, 2], [2, 3]], "only `bilinear` is supported")
     return onnx.einsum(n, a, weights, b, equation="bi,oij,bj->bo")
-
-
-@operator("mkldnn_rnn_layer", wide=True)
-def lstm(n: Site, x: Value, *args: Any) -> Any:
-    """One direction of one layer, as PyTorch traces an LSTM on a CPU."""
-    *weights, h, c, reverse, lengths, mode, _size, layers, biased, both_ways, batch_first, _train = args
-    t.expect((mode, layers) == (2, 1) and not (lengths or both_ways or batch_first), "it is not one LSTM")
-    gates = (t.chunks(matrix, 0, 4) for matrix in weights)
-    w, r, *biases = (t.unsqueeze(t.concat([i, o, f, g], 0), 0) for i, f, g, o in gates)
-    h, c = (t.reshape(state, (1, *state.shape[-2:])) for state in (h, c))
-    n.op, direction = "LSTM", "reverse" if reverse else "forward"
-    return *recurrent(
-        n, x, w, r, t.concat(biases, 1) if biased else None, None, h, c, direction=direction
-    ), None
 
 
 def _unrepeated(x: Value) -> Value:

@@ -25,7 +25,9 @@ def describe(options: LlvmOptions) -> cc.Machine:
 @cc.hookimpl
 def targets() -> list[cc.TargetKind]:
     summary = "x86-64, Arm, RISC-V and WebAssembly, through LLVM"
-    return [cc.TargetKind("llvm", ("cpu",), LlvmOptions, describe, ("arm_cpu",), _TAGS, summary)]
+    return [
+        cc.TargetKind("llvm", ("cpu",), LlvmOptions, describe, ("arm_cpu",), _TAGS, summary, runs_loops=True)
+    ]
 
 
 @cc.hookimpl

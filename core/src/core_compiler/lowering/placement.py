@@ -13,13 +13,13 @@ from ..history import History, RegionReport
 from ..plugins.backend import Codegen, Precision
 from ..plugins.offload import AcceleratorOptions, host_of, offload_of
 from ..plugins.target import Target
-from ..runtime.program import Artifact, Fate, GroupReport, Plan, Program, Region, Report, TensorSpec
+from ..runtime.program import Artifact, Fate, GroupReport, Program, Region, Report
 from ..runtime.regions import joined
 from ..sizes import bound
 from .boundary import Boundary
 from .claims import Claim, ask, computed, flops, rewritten, sites
 from .pipeline import Chooser, Lowering, finish, optimize
-from .planning import Packer, pack_weights
+from .planning import Packer, outline_of, pack_weights
 
 
 def lowered(graph: Graph, target: Target, precision: Precision | None, choose: Chooser | None) -> Lowering:
@@ -55,7 +55,7 @@ class Placement(Lowering):
         host, offload = host_of(self.target), offload_of(self.target)
         if not host or not offload:
             raise PluginError(f"{self.target.kind.name} needs a host, and an Offload for one of its keys")
-        self._delegate = offload.delegate
+        self._delegate, self._boundary = offload.delegate, None
         graph, stages = placed(self.graph, self.target)
         self.graph, self.parts = graph, []
         for stage, part, reads, writes in _cut(graph, stages):
@@ -76,7 +76,7 @@ class Placement(Lowering):
             for x, program in zip(self.parts, programs, strict=True)
         ]
         boundary = Boundary(self.graph)
-        plan = replace(boundary.declare(_interface(boundary.graph)), regions=tuple(regions))
+        plan = replace(boundary.declare(outline_of(boundary.graph)), regions=tuple(regions))
         return joined(self.target.to_dict(), plan, programs, self._summary(programs))
 
     def report(self) -> Report:
@@ -98,7 +98,7 @@ class Placement(Lowering):
         except Exception as error:
             kind = TargetError if isinstance(error, Error) else PluginError
             raise kind(f"the delegate failed on {part.name}: {type(error).__name__}: {error}") from error
-        plan, name = _interface(part.graph), f"delegate.{target.kind.name}"
+        plan, name = outline_of(part.graph), f"delegate.{target.kind.name}"
         sides = (", ".join(f"{x.dtype}{list(x.shape)}" for x in side) for side in (plan.inputs, plan.outputs))
         group = GroupReport(
             workload="region({}) -> {}".format(*sides),
@@ -132,13 +132,6 @@ class Placement(Lowering):
             steps += len(plan.steps)
         history = replace(self.graph.history, passes=tuple(passes), regions=tuple(regions))
         return Report(str(self.target), self.target.keys, self.target.machine.name, tuple(groups), history)
-
-
-def _interface(graph: Graph) -> Plan:
-    names = [*graph.outputs, *map(str, graph.counts), *(f"check {n}" for n in range(len(graph.checks)))]
-    inputs = tuple(TensorSpec(name, x.shape, x.dtype) for name, x in graph.inputs.items())
-    outputs = tuple(TensorSpec(name, x.shape, x.dtype) for name, x in zip(names, graph.results, strict=True))
-    return Plan(inputs, outputs, (), 0, (), tuple(message for _, message in graph.checks))
 
 
 def placed(graph: Graph, target: Target) -> tuple[Graph, dict[Value, int]]:

@@ -17,14 +17,14 @@ from core_compiler import Array, ir
 
 from .. import interpreter
 from ..checking.probe import Probe
-from . import drawn, own, trials
+from . import drawn, free, own, trials
 from .case import Case, Sample
 from .catalogue import CASES
 from .contract import CHECKS, Subject
 from .outcome import Failure, Outcome
 from .trials import Batch, Trial
 
-_THREADS = "device.own_code_under_threads"
+_THREADS, _FREE = "device.own_code_under_threads", "sizes.free"
 _ENOUGH, _DRAWN = 16, 32
 """Cases are drawn until enough reach the target's own code. An accelerator gets a fixed number."""
 _TOGETHER = 8
@@ -53,7 +53,7 @@ def run(
     target = cc.Target.parse(target)
     suite = _Suite(target, target.registry.device(target, remote) if device else None, remote, seed)
     cases, draws = [*CASES, *extra], list(drawn.cases())
-    names = [*CHECKS, _THREADS, *(case.name for case in (*cases, *draws))]
+    names = [*CHECKS, _THREADS, _FREE, *(case.name for case in (*cases, *draws))]
     for pattern in only:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise cc.InputError(f"no case matches {pattern!r}. {cc.suggest(pattern, names)}")
@@ -77,6 +77,8 @@ def run(
 
     if schedule is None and _THREADS in wanted and (hosted or own_schedules) and suite.outcome.ok:
         suite.run_threads(reaching or list(islice(suite.reaching(suite.samples(draws)), _TOGETHER)))
+    if schedule is None and _FREE in wanted and (thorough or only) and not hosted and suite.outcome.ok:
+        suite.run_free(range(3) if thorough else [0])
     if not only and schedule is None:
         offered = {x.name for _, x in target.registry.collect("strategies") if x.key in target.keys}
         suite.outcome.unreached = sorted(offered - suite.outcome.schedules.keys())
@@ -236,6 +238,16 @@ class _Suite:
                 self.record(_THREADS, own.under_threads(samples[:_TOGETHER], self.target, self.remote))
             except Exception as error:
                 self.record(_THREADS, _told(error))
+
+    def run_free(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            try:
+                if self.device:
+                    self.record(_FREE, free.check(self.target, self.device, rank))
+            except cc.FreeSizeError:  # Its library takes fixed shapes, so that no kernel meets a free size.
+                return
+            except Exception as error:
+                self.record(_FREE, _told(error))
 
     def run_batch(self, batch: Batch) -> None:
         """A program that cannot be built or run is halved, until the trial at fault stands alone."""

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 import core_compiler as cc
 from core_compiler import Array, ir
+from core_compiler.graph.ops.counting import compact
+from core_compiler.sizes import resolve
 
 from .lockstep import Lockstep
 from .memory import Fault, Launch, Memory
@@ -22,12 +25,7 @@ _PRIVATE_BYTES = 1 << 24
 
 def run(lowering: cc.Lowering, inputs: Mapping[str, Array]) -> list[Array]:
     """The model's outputs, as its kernels compute them."""
-    graph = lowering.graph
-    results = _results(lowering, [np.asarray(inputs[name]) for name in graph.inputs])
-    for holds, (_, message) in zip(results[len(graph.outputs) :], graph.checks, strict=True):
-        if not holds.all():
-            raise cc.InputError(message)
-    return results[: len(graph.outputs)]
+    return lowering.run_by(partial(_results, lowering), inputs)
 
 
 def _results(lowering: cc.Lowering, inputs: Sequence[Array]) -> list[Array]:
@@ -37,6 +35,8 @@ def _results(lowering: cc.Lowering, inputs: Sequence[Array]) -> list[Array]:
         arrays = dict(zip(graph.inputs.values(), inputs, strict=True))
         run_groups(lowering.scheduled, arrays)
         return [_array(value, arrays) for value in graph.results]
+    if any(cc.is_free(*value.shape) for value in graph.values()):
+        raise cc.InputError("a target with a host is interpreted only at fixed shapes; give shapes=")
     tensors = dict(enumerate(inputs))
     for part in lowering.parts:
         given = [tensors[n] for n in part.reads]
@@ -62,16 +62,26 @@ def run_selection(selection: cc.Selection, inputs: Sequence[Array]) -> Array:
     """The result of one workload, given an array for each of its group's inputs."""
     workload = selection.workload
     contents = {buffer: inputs[n] for buffer, n in workload.buffers.items()}
-    return run_kernels(selection.kernels, contents, [workload.output])[0]
+    group, live = workload.group, {}
+    if group.sizes:
+        held = dict(zip(group.inputs, inputs, strict=True))
+        sizes = {x.name: int(held[holder].flat[place]) for x, (holder, place) in group.sizes.items()}
+        shape = (group.root.inputs[0].size,) if group.root.op is compact else group.root.shape
+        live[workload.output] = cc.bounds(resolve(shape, sizes))
+    return run_kernels(selection.kernels, contents, [workload.output], live)[0]
 
 
 def run_kernels(
-    kernels: Sequence[ir.Kernel], contents: Mapping[ir.Buffer, Array], results: Sequence[ir.Buffer]
+    kernels: Sequence[ir.Kernel],
+    contents: Mapping[ir.Buffer, Array],
+    results: Sequence[ir.Buffer],
+    live: Mapping[ir.Buffer, cc.Shape] | None = None,
 ) -> list[Array]:
     """What `results` hold after the kernels have run. `contents` is left as it is.
 
     Packed weights and tables are worked out. Any other buffer without contents starts unwritten.
     Reading unwritten memory is a fault if it changes a result: padding may be loaded and dropped.
+    Past its `live` shape, if it has one, a result may hold anything.
     """
     known = dict(contents)
     evaluator = cc.Evaluator(contents)
@@ -85,13 +95,24 @@ def run_kernels(
     if first.suspects or not all(memory.written.all() for memory in first.results):
         second = _Run(kernels, known, results, _POISONS[1])
         for one, other in zip(first.results, second.results, strict=True):
-            if not (written := one.written | other.written).all():
+            dead = _dead(one.buffer, (live or {}).get(one.buffer.base))
+            if not (written := one.written | other.written | dead).all():
                 problem = f"{one.element(int(np.argmin(written)))} is never written"
                 count = f"{np.count_nonzero(~written)} of {written.size} elements are not"
                 raise Fault("unwritten", _last_write(kernels, one.buffer), f"{problem} ({count})")
-            if not np.array_equal(one.bits, other.bits):
+            if not ((one.bits == other.bits) | dead).all():
                 raise _blame(first.suspects or second.suspects, _last_write(kernels, one.buffer))
     return [_seen_as(memory.buffer.base, memory.data) for memory in first.results]
+
+
+def _dead(buffer: ir.Buffer, shape: cc.Shape | None) -> Array:
+    """Which elements of a buffer, or of the words that it is packed in, reach past a live shape."""
+    if shape is None:
+        return np.zeros(buffer.size, bool)
+    dead = np.ones((*buffer.base.shape, buffer.base.dtype.size), bool)
+    dead[tuple(map(slice, shape))] = False
+    padded = np.pad(dead.ravel(), (0, buffer.nbytes - dead.size), constant_values=True)
+    return np.asarray(padded.reshape(buffer.size, buffer.dtype.size).any(axis=1))
 
 
 def _seen_as(buffer: ir.Buffer, data: Array) -> Array:

@@ -88,6 +88,7 @@ _POOLS = {
     "max": ((2, 7, 9, 19), _HALVING, "max", ("float32", "uint8")),
     "sum": ((1, 6, 7, 35), _SAME, "sum", ("float32", "uint8")),
     "dilated": ((1, 7, 9, 5), _ODD, "max", ("float16",)),
+    "wide": ((1, 9, 11, 19), ops.Window.square(7, pad=3), "max", ("float32",)),
     "global": ((2, 5, 5, 16), ops.Window.square(5), "sum", ()),
     "1d": ((1, 5, 1), ops.Window((2,), (2,), ((1, 1),), (1,)), "max", ("float32",)),
 }

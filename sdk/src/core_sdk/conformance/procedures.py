@@ -51,7 +51,7 @@ def _align(kind: str, channels: int, d: Draw) -> cc.Value:
     starts, steps = (d.array((5, 2), "int32", span).astype(np.float32) / 4 for span in ((-9, 20), (1, 9)))
     counts = np.array([[1, 1], [2, 4], [4, 1], [0, 2], [2, 2]], np.float32)
     x, images = d.input((2, 7, 9, channels), "float32"), d.input((5,), "int64", (0, 1))
-    return roi_align(x, *map(d.given, (starts, steps, counts)), images, bins=(2, 3), kind=kind)
+    return roi_align(x, d.given(starts), d.given(steps), d.given(counts), images, bins=(2, 3), kind=kind)
 
 
 def cases() -> Iterator[Case]:

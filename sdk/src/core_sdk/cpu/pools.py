@@ -19,8 +19,10 @@ def check(w: cc.Workload) -> str | None:
     if window.dilations != (1, 1):
         return "the window is not two-dimensional and dense"
     (tall, wide), (down, across) = window.size, window.strides
-    # For each output: the inputs that are staged, at two steps each, and the terms of the two passes.
-    if 2 * down * across + down * wide + tall + 4 > tall * wide:
+    rows, columns = w.shape[1:3]
+    # Staging an input takes about two steps, and finishing an output four.
+    along = ((rows - 1) * down + tall) * (2 * ((columns - 1) * across + wide) + columns * wide)
+    if along + rows * columns * (tall + 4) > rows * columns * tall * wide:
         return "the windows are too small, or overlap too little, to share their rows"
     return None if 4 * w.shape[-1] >= lanes_for(w.target.machine, w.dtype) else "the channels are too few"
 

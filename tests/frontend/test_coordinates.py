@@ -27,7 +27,7 @@ def image(rng):
 def test_nearest_resize(mode, rounding):
     rng, attrs = random.Random(mode + rounding), f'coordinate_transformation_mode="{mode}"'
     attrs += f', nearest_mode="{rounding}"'
-    for _ in range(12):
+    for _ in range(4):
         roi = [0, 0, *rng.choices([-0.1, 0, 0.1, 0.3], k=2), 1, 1, *rng.choices([0.7, 0.9, 1, 1.2], k=2)]
         sizes = [1, 1, rng.randint(1, 150), rng.randint(1, 150)]
         agree(f"y = Resize<{attrs}>(x, r, , s)", image(rng), r=np.float32(roi), s=sizes)

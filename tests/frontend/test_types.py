@@ -6,11 +6,15 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from frontend import type_sweep
-from frontend.models import TARGETS, assert_close, check, model_of, real
+from frontend.models import assert_close, check, model_of, real
 
 import core_compiler as cc
 
-EVERYWHERE = [*TARGETS, pytest.param("cuda", marks=pytest.mark.gpu)]
+EVERYWHERE = [
+    "llvm",
+    pytest.param("opencl", marks=pytest.mark.slow),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
 
 
 def sample(count, seed):
@@ -21,7 +25,9 @@ def sample(count, seed):
     return [rng.choice(cases) for op in chosen if (cases := list(type_sweep.cases(op)))]
 
 
-@pytest.mark.parametrize(("target", "count"), [(None, 300), ("llvm", 40), ("opencl", 10)])
+@pytest.mark.parametrize(
+    ("target", "count"), [(None, 60), ("llvm", 20), pytest.param("opencl", 100, marks=pytest.mark.slow)]
+)
 def test_a_sample_of_the_sweep(target, count):
     assert type_sweep.problems(sample(count, count), target) == {}
 

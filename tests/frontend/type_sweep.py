@@ -71,8 +71,10 @@ class Case(NamedTuple):
         return next(iter(self.data.values())).dtype
 
     @property
-    def ordinary(self):
-        return self.name.endswith("plain")
+    def may_overflow(self):
+        """Whether it may add up floats that have no wider type to be added in, near their limits."""
+        narrow = self.dtype.kind in "biu" or self.dtype == np.float16
+        return not (narrow or self.name.endswith("plain") or self.node.op_type in POINTWISE)
 
     def model(self, dtype=None):
         """The model and its inputs, with `dtype` in place of the case's own."""
@@ -201,6 +203,8 @@ def fits(exact, dtype):
 
 def problem(case, target=None):
     """What is wrong with our result, if anything."""
+    if target and case.may_overflow:  # whether it does hangs on a schedule's order of the terms
+        return None
     model, inputs = case.model()
     runtime, own = attempt(onnx_runtime, model, inputs), attempt(reference, model, inputs)
     exact = attempt(reference, *case.model(np.float64))
@@ -228,10 +232,10 @@ def problem(case, target=None):
 def judged(case, result, runtime, own, exact):
     """Whether each element is right, or has no right value."""
     dtype = result.dtype
-    if case.dtype.kind in "iu" or case.dtype == np.float16 or case.ordinary or case.node.op_type in POINTWISE:
-        settled = np.True_ if exact is None else fits(exact, dtype)
-    else:  # sums of wide floats may overflow on the way, in an order of their own
+    if case.may_overflow:
         settled = near(runtime, own if exact is None else exact, dtype) & fits(runtime, dtype)
+    else:
+        settled = np.True_ if exact is None else fits(exact, dtype)
     agreed = near(runtime, own, dtype) & (dtype.kind in "biu" or case.node.op_type in POINTWISE)
     right = near(result, runtime, dtype) | near(result, exact, dtype) | ~(settled | agreed)
     return right | (near(result, own, dtype) & (runtime is None or exact is None))

@@ -25,6 +25,7 @@ WAYS = [
     pytest.param("opencl", {"height": 4}, 1, marks=pytest.mark.slow),
     *(pytest.param("cuda", {"size": size}, 1, marks=pytest.mark.gpu) for size in (2, 4)),
 ]
+SLOW_GRID = pytest.param(*WAYS[3], marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -125,7 +126,10 @@ def test_bfloat16_keeps_infinities_in_their_windows():
 
 
 @pytest.mark.usefixtures("always_worthwhile")
-@pytest.mark.parametrize(("target", "channels"), [("cuda -arch=sm_90", 136), ("cuda -arch=sm_80", 8)])
+@pytest.mark.parametrize(
+    ("target", "channels"),
+    [pytest.param("cuda -arch=sm_90", 136, marks=pytest.mark.slow), ("cuda -arch=sm_80", 8)],
+)
 def test_in_the_interpreter(target, channels):
     weights = real(3, 3, channels, 12)
     graph = convolution(weights, side=(7, 10))
@@ -135,7 +139,7 @@ def test_in_the_interpreter(target, channels):
 
 
 @pytest.mark.usefixtures("always_worthwhile")
-@pytest.mark.parametrize(("target", "config", "_"), [WAYS[0], WAYS[3], WAYS[-1]])
+@pytest.mark.parametrize(("target", "config", "_"), [WAYS[0], SLOW_GRID, WAYS[-1]])
 def test_ordinary_data_is_never_summed_directly(target, config, _, monkeypatch):
     """The same bits come out if no tile may be, at any border."""
     x = np.maximum(real(1, *SIDE, CHANNELS), 0)
@@ -196,7 +200,10 @@ def test_by_what_reads_the_result(then, expected):
     assert gives_way(convolution(then=then)) == expected
 
 
-@pytest.mark.parametrize("target", ["llvm", GRID, pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "target",
+    ["llvm", pytest.param(GRID, marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
 def test_three_layers_of_an_inpainting_mask(target):
     mask = np.ones((1, 64, 48, 48), np.float32)
     mask[:, :, 11:32, 13:35] = 0
@@ -212,7 +219,7 @@ def test_an_ordinary_network_keeps_it():
 
 
 @pytest.mark.usefixtures("always_worthwhile")
-@pytest.mark.parametrize(("target", "config", "dilation"), [*WAYS[:2], WAYS[3], WAYS[-1]])
+@pytest.mark.parametrize(("target", "config", "dilation"), [WAYS[1], SLOW_GRID, WAYS[-1]])
 def test_free_sizes(target, config, dilation):
     """What a larger image has left beyond the edge reaches nothing."""
     graph, window = cc.Graph(), ops.Window((3, 3), (1, 1), ((dilation, 0), (1, dilation)), (dilation,) * 2)

@@ -66,7 +66,8 @@ def check_example(command, folder):
     assert relative_error(y, layers().evaluate(inputs, wide=True)[0].ravel()) < 1e-5, done.stderr
 
 
-@pytest.mark.parametrize("version", ["24.11", pytest.param("20.08", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["24.11", "20.08"])
 def test_an_export_takes_new_buffers_and_new_weights(acl, qemu, tmp_path, version):
     target, given, expected = cc.Target.parse(f"acl -version={version}"), b"", []
     for seed in (1, 0):

@@ -100,6 +100,7 @@ def test_the_example_runs_on_the_dsp_and_gives_everything_back(folder):
     assert done.stderr.split() == ["fast", "on", *["lock128", "unlock"] * 2, "idle", "off"]
 
 
+@pytest.mark.slow
 def test_a_quantised_network_runs_on_hvx(build, quantized, image, monkeypatch):
     model = quantized(samples.mobilenet_v2(32, width=0.25, classes=10))
     folder = build(model)
@@ -109,6 +110,7 @@ def test_a_quantised_network_runs_on_hvx(build, quantized, image, monkeypatch):
         np.testing.assert_array_equal(caller.run(image(model, seed))[0], module.run(image(model, seed))[0])
 
 
+@pytest.mark.slow
 def test_free_sizes_cross_to_the_dsp(build, monkeypatch):
     folder = build(sized(), limits=LIMITS)
     monkeypatch.setenv("ADSP_LIBRARY_PATH", str(folder))

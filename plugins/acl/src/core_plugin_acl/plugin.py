@@ -27,7 +27,11 @@ def describe(options: AclOptions) -> cc.Machine:
 @cc.hookimpl
 def targets() -> list[cc.TargetKind]:
     summary = "64-bit Arm CPUs, with layers offloaded to Arm Compute Library"
-    return [cc.TargetKind("acl", ("llvm", "cpu"), AclOptions, describe, ("arm_cpu",), {}, summary)]
+    return [
+        cc.TargetKind(
+            "acl", ("llvm", "cpu"), AclOptions, describe, ("arm_cpu",), {}, summary, runs_loops=True
+        )
+    ]
 
 
 @cc.hookimpl

@@ -14,7 +14,7 @@ _TAGS = {f"qcom/hexagon-v{n}": f"hexagon -mcpu=hexagonv{n}" for n in (66, 68, 69
 @cc.hookimpl
 def targets() -> list[cc.TargetKind]:
     summary = "Qualcomm Hexagon DSPs with HVX, emulated here"
-    return [cc.TargetKind("hexagon", ("cpu",), HexagonOptions, describe, (), _TAGS, summary)]
+    return [cc.TargetKind("hexagon", ("cpu",), HexagonOptions, describe, (), _TAGS, summary, runs_loops=True)]
 
 
 @cc.hookimpl

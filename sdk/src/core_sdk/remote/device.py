@@ -146,6 +146,8 @@ class RemoteExecutable(cc.Executable):
         return self._in_units(lengths)
 
     def profile(self, inputs: Sequence[cc.Array], repeats: int) -> list[float]:
+        if self._program.plan.loops:
+            raise cc.TargetError("the kernels of a program that has loops cannot be timed one by one")
         warming = int(self.unit == "s")
         ticks = np.empty((warming + repeats, len(self._program.plan.steps) + 1), "<i8")
         self._call(Kind.PROFILE, self._live(inputs), [ticks], len(ticks))

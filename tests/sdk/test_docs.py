@@ -11,7 +11,7 @@ from core_sdk import cli
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["hooks.md", "dispatch.md", "testing.md", "accelerators.md"])
+@pytest.mark.parametrize("page", ["hooks.md", "dispatch.md", "testing.md", "accelerators.md", "sizes.md"])
 def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert "assert" in "".join(blocks)

@@ -102,7 +102,7 @@ class Variants:
             except FreeSizeError as error:
                 self.heed(error)
                 continue
-            except ModelError as error:
+            except Exception as error:  # A front end that was written for ints may fail in any way.
                 if (given := variant.match(shapes)) is None:
                     raise
                 exact = exact or self.trace((Variant(shapes).text,))

@@ -125,6 +125,11 @@ class Size(_Int):
         """No run makes it less than the first of these, nor greater than the second."""
         if self.op == "free":
             return self.args[0], self.args[1]
+        if self.op == "add" and len(choices := [x for x in _linear(self) if x[0].op in ("min", "max")]) == 1:
+            ((atom, factor),) = choices  # Each case may cancel against the other terms.
+            lows, highs = zip(*(span(self + factor * (case - atom)) for case in atom.args), strict=True)
+            pick = max if (atom.op == "max") == (factor > 0) else min
+            return pick(lows), pick(highs)
         (lo, hi), *others = map(span, self.args)
         for a, b in others:
             if self.op == "mod":
@@ -225,7 +230,7 @@ def _never_negative(x: int, depth: int = 4) -> bool:
     lo, hi = span(x)
     if lo >= 0 or hi < 0 or not depth:
         return lo >= 0
-    for atom, factor in [(atoms[0], factor) for atoms, factor in _terms(x).items() if len(atoms) == 1]:
+    for atom, factor in _linear(x):
         rest = x - factor * atom
         if atom.op in ("min", "max"):
             needed = any if (atom.op == "max") == (factor > 0) else all
@@ -253,6 +258,11 @@ def _terms(x: int) -> _Terms:
     parts = x.args if x.op == "mul" else (x,)
     atoms = tuple(part for part in parts if isinstance(part, Size))
     return {atoms: math.prod(part for part in parts if not is_free(part))}
+
+
+def _linear(x: int) -> list[tuple[Size, int]]:
+    """The terms that are not products, each with its factor."""
+    return [(atoms[0], factor) for atoms, factor in _terms(x).items() if len(atoms) == 1]
 
 
 def _order(atoms: tuple[Size, ...]) -> tuple[int, list[str]]:

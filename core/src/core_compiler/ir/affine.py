@@ -28,7 +28,8 @@ def literal(value: int) -> Expr:
     if value.op in ("div", "mod"):
         return (floordiv if value.op == "div" else mod)(literal(value.args[0]), value.args[1])
     if value.op == "add":
-        return linear((literal(term), 1) for term in value.args)
+        total, most = linear((literal(term), 1) for term in value.args), value.span[1]
+        return total if total.hi <= most else intern(Apply, "min", (total, literal(most)), DType.INDEX)
     if value.op == "mul":
         return reduce(_times, value.args, literal(1))
     return reduce(lambda a, b: intern(Apply, value.op, (a, b), DType.INDEX), map(literal, value.args))

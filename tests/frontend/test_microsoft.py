@@ -313,3 +313,34 @@ def test_quantised_experts(bits, block, zeros):
 )
 def test_layers_with_a_state(case):
     agree(case[0], *case[1], **case[2])
+
+
+CACHE, ANGLES = real(2, 1, 0, 4), real(9, 2)
+HALVES = [
+    ("Attention", [X, weights(8, 24), weights(24), i32([5, 2])], dict(num_heads=2, unidirectional=1)),
+    ("MultiHeadAttention", [X, SKIP, X, weights(24), None, real(1, 2, 5, 5)], dict(num_heads=2)),
+    ("RotaryEmbedding", [X, np.int64([2]), ANGLES, ANGLES], {}),
+    (
+        "GroupQueryAttention",
+        [X, X[..., :4], X[..., 4:], CACHE, CACHE, i32([4, 4]), Constant(i32(5)), ANGLES, ANGLES],
+        dict(num_heads=2, kv_num_heads=1, do_rotary=1, softcap=9.0, outputs="y k v"),
+    ),
+    ("MatMulNBits", [X, Constant(codes(3, 1, 8)), weights(3, 1)], dict(K=8, N=3, block_size=16)),
+    ("GatherBlockQuantized", [Constant(codes(3, 8)), np.int64([2]), weights(3, 1)], dict(block_size=16)),
+    ("EmbedLayerNormalization", [i32([[1, 0]]), None, *X[:, :2], None, *SKIP[:, 0]], {}),
+    ("MoE", [X[0], real(5, 4), weights(4, 6, 8), weights(4, 6), weights(4, 8, 6)], dict(k=4)),
+]
+
+
+@pytest.mark.parametrize("case", FLOATS + HALVES, ids=short)
+def test_half_precision_follows_single(case):
+    def halved(x):
+        if isinstance(x, Constant):
+            return Constant(halved(x.array))
+        return x.astype("float16") if x is not None and x.dtype == f32 else x
+
+    op, inputs, options = case
+    models = (single(op, *given, **options) for given in (inputs, map(halved, inputs)))
+    (expected, *_), (result, *_) = (cc.read(model).evaluate(feed) for model, feed in models)
+    assert result.dtype == np.float16
+    assert_close([result.astype(f32)], [expected], 0.02)

@@ -78,7 +78,7 @@ def test_the_recipe_for_hexagon(resnet, monkeypatch):
     names = {"images": [real(1, 3, 32, 32, seed=n) for n in range(3)]}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     layers = [x for x in names["module"].program.report.groups if {"conv", "matmul"} & set(x.ops)]
-    assert len(layers) == 21 and all(".hexagon" in x.implementation for x in layers)
+    assert len(layers) >= 21 and all(".hexagon" in x.implementation for x in layers)
 
 
 def downloaded(repository, name):

@@ -9,6 +9,7 @@ from ... import tensors as t
 from ...scope import Call
 from ...standard import standard
 from ...table import microsoft, operator
+from ..reductions import mean_variance_normalization
 
 
 @microsoft("Trilu", "GatherND", "GridSample", "ExpandDims")
@@ -53,18 +54,18 @@ def crop(n: Call, x: Value, *, border: Sequence[int], scale: Sequence[int] = ())
     return t.narrow(t.narrow(x, 2, top, top + height), 3, left, left + width)
 
 
-@operator("MeanVarianceNormalization")
+@operator("MeanVarianceNormalization", wide=True)
 def standardize(
     n: Call, x: Value, *, across_channels: int = 0, normalize_variance: int = 1, **attrs: Any
 ) -> Any:
+    """Before opset 9 it had these two flags in place of its axes."""
     if n.opset >= 9:
-        return NotImplemented
+        return mean_variance_normalization(n, x, **attrs)
     over = [axis for axis in range(x.rank) if axis != 1 or across_channels]
-    centred = x - t.mean(x, *over)
-    return centred / ops.sqrt(t.mean(centred * centred, *over)) if normalize_variance else centred
+    return ops.normalize(x, axes=over, epsilon=0.0) if normalize_variance else x - t.mean(x, *over)
 
 
-@microsoft("CDist")
+@microsoft("CDist", wide=True)
 def distances(n: Call, a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
     t.expect(metric in ("sqeuclidean", "euclidean"), f"the metric {metric!r} is not supported")
     apart = t.unsqueeze(a, 1) - b

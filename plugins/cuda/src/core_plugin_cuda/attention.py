@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import reduce
+from itertools import chain
+from operator import add
 
 import core_compiler as cc
 from core_compiler import DType, ceil_div, ir, ops
 from core_compiler.ir import Buffer, Builder, Expr, Index, Tensor
 from core_sdk.gpu.attention import greater
 
-from . import intrinsics as cu, tensorcores as tc
+from . import flash, intrinsics as cu, tensorcores as tc
 from .epilogue import Epilogue
 from .tiles import Swizzled, Team, only, pointer
 
@@ -23,10 +25,16 @@ def refusal(w: cc.Workload) -> str | None:
     q, keys, values = w.inputs[:3]
     if not (q.dtype.is_half and q.dtype is keys.dtype is values.dtype):
         return "the operands are not of one half type"
-    return f"a head is wider than {_WIDEST}" if max(q.shape[-1], w.shape[-1]) > _WIDEST else None
+    return None if next(space(w), None) else f"a head is wider than {_WIDEST}"
 
 
 def space(w: cc.Workload) -> Iterator[cc.Config]:
+    if max(w.inputs[0].shape[-1], w.shape[-1]) > _WIDEST:
+        return flash.space(w)
+    return chain(*[flash.space(w), _by_warp(w)][:: 1 if flash.is_large(w) else -1])
+
+
+def _by_warp(w: cc.Workload) -> Iterator[cc.Config]:
     """Few, even steps over the keys, and as many warps to a block as leave no multiprocessor idle."""
     length, queries, heads = w.inputs[1].shape[-2], w.shape[-2], math.prod(w.shape[:-2])
 
@@ -40,7 +48,10 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
 
 
 @cc.schedule("attention.cuda", space)
-def attention(k: Builder, w: cc.Workload, *, warps: int, keys: int) -> None:
+def attention(k: Builder, w: cc.Workload, *, keys: int, warps: int = 0, **layout: int) -> None:
+    if layout:
+        flash.attend(k, w, keys=keys, **layout)
+        return
     grid = (*w.shape[:-2], ceil_div(w.shape[-2], 16 * warps))
     for block, thread in k.grid(math.prod(grid), 32 * warps):
         *head, tile = ir.unravel(block, grid)
@@ -87,7 +98,7 @@ class _Block:
                     score = ir.fma(ir.lanes_of(product, 2 * half, 2), self.w.attrs["scale"], bias)
                     score = k.let(ir.where(j < self.length, score, -math.inf))
                     scores += [ir.lanes_of(score, n) for n in range(2)]
-                highest = self._across(greater, reduce(greater, [peak, *scores]))
+                highest = flash.across(k, greater, reduce(greater, [peak, *scores]))
                 shift = k.let(ir.where(highest.eq(-math.inf), 0, highest))
                 fade, *row = (k.call(cu.exp2, (x - shift) * math.log2(math.e)) for x in (peak, *scores))
                 k.set(peak, highest)
@@ -97,7 +108,7 @@ class _Block:
                 for total in sums:
                     k.set(total, total * ir.join([fade for fade, _ in weights for _ in range(2)]))
             self._gather(step % self.stages, [row for _, row in weights], sums)
-        self._store(sums, [k.let(1 / self._across(lambda a, b: a + b, total)) for total in totals])
+        self._store(sums, [k.let(1 / flash.across(k, add, total)) for total in totals])
 
     def _at(self, x: Tensor, row: Expr, column: Expr) -> Expr:
         return x[(*ops.broadcast_index(self.head, x.shape[:-2]), row, column)]
@@ -158,13 +169,6 @@ class _Block:
             for e in range(0, self.layouts[2].columns, 16):
                 b = self._read(2, slot, j + lane % 16, e + lane // 16 * 8)
                 self._multiply(sums[e // 8 : e // 8 + 2], a, b)
-
-    def _across(self, combine: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
-        """Combines a value over the four lanes that share a row."""
-        for distance in (1, 2):
-            value = self.k.let(value)
-            value = combine(value, self.k.call(cu.shuffle_xor, value, distance))
-        return self.k.let(value)
 
     def _store(self, sums: list[ir.Register], scales: list[Expr]) -> None:
         (queries, width), places, values = self.w.shape[-2:], [], []

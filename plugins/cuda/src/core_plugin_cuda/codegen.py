@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from cuda.bindings import nvrtc
 
@@ -14,15 +14,19 @@ import core_compiler as cc
 from core_compiler import DType, ir
 from core_sdk.cfamily import Dialect, Parameter, print_kernels
 
+from .copier import GROUP, has_copier, specialised
 from .driver import call
 from .overlap import overlapped, shared_bytes
 from .target import architecture
+from .tensormaps import maps_of
 
-FORMAT = 1
-"""The version of an artifact's `info`."""
+FORMAT = 2
+"""The version of an artifact's `info`. The first gave a kernel no `threads` and no `maps`."""
 
 _PRELUDE = """\
 extern __shared__ __align__(1024) unsigned char block_memory[];
+
+struct __align__(64) TensorMap { unsigned long long words[16]; };
 
 template <class To, class From> __device__ __forceinline__ To bits(From x) {
   union { From from; To to; } both = {x};
@@ -85,6 +89,7 @@ class CudaDialect(Dialect):
             f"{self.pointer(p)}{'__restrict__ ' * (p.buffer.scope == 'constant')}{p.name}"
             for p in sorted(parameters, key=lambda p: self.order.index(p.buffer))
         ]
+        declared += [f"const __grid_constant__ TensorMap {name}" for name in maps_of(kernel)]
         attributes = f"__launch_bounds__({kernel.threads}, {kernel.hints.get('resident', 1)})"
         if (cluster := kernel.hints.get("cluster", 1)) > 1:
             attributes += f" __cluster_dims__({cluster})"
@@ -130,7 +135,8 @@ class CudaDialect(Dialect):
 
 class CudaCodegen(cc.Codegen):
     def source(self, kernel: ir.Kernel, target: cc.Target) -> str:
-        return print_kernels([overlapped(kernel, target.machine)], CudaDialect(kernel.params))
+        final = specialised(kernel) if has_copier(kernel) else overlapped(kernel, target.machine)
+        return print_kernels([final], CudaDialect(kernel.params))
 
     def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         machine, arch = target.machine, architecture(target.machine)
@@ -144,9 +150,20 @@ class CudaCodegen(cc.Codegen):
             "format": FORMAT,
             "arch": arch,
             "dependent_launch": "dependent_launch" in machine.features,
-            "kernels": {kernel.name: {"shared": shared_bytes(kernel, machine)} for kernel in kernels},
+            "kernels": {kernel.name: _launch(kernel, machine) for kernel in kernels},
         }
         return cc.Artifact({name: job.result() for name, job in jobs.items()}, info)
+
+
+def _launch(kernel: ir.Kernel, machine: cc.Machine) -> dict[str, Any]:
+    """What the device must know of a kernel. Each of the `maps` follows its buffer's number."""
+    return {
+        "shared": shared_bytes(kernel, machine),
+        "threads": kernel.threads + GROUP * has_copier(kernel),
+        "maps": [
+            [kernel.params.index(buffer), found._asdict()] for buffer, found in maps_of(kernel).values()
+        ],
+    }
 
 
 @lru_cache(maxsize=256)  # The tuner builds each kernel into several plans.

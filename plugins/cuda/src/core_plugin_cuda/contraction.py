@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import partial, reduce
+from heapq import merge
 from typing import Any
 
 import core_compiler as cc
@@ -19,9 +20,9 @@ from core_compiler.ir import Buffer, Builder, Expr, Index
 from core_sdk.algebra.contraction import Contraction, is_depthwise
 from core_sdk.gpu import windows
 
-from . import costs, intrinsics as cu, tensorcores, tiling
-from .epilogue import Epilogue, Sink
-from .multipliers import MULTIPLIERS, Multiplier, Part, Stage
+from . import costs, intrinsics as cu, persistent, tensorcores, tiling
+from .epilogue import Epilogue, Part, Sink, place
+from .multipliers import MULTIPLIERS, Multiplier, Stage
 from .tiles import Layout, Team, only, pointer
 from .tiling import Tiling
 
@@ -42,11 +43,16 @@ def refusal(w: cc.Workload) -> str | None:
 
 
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
-    return costs.best(costs.ranked(tiling.Problem.of(w), w.target.machine))
+    p = tiling.Problem.of(w)
+    timed = merge(costs.ranked(p, w.target.machine), persistent.ranked(w, p), key=lambda pair: pair[0])
+    return costs.best(timed)
 
 
-def _build(k: Builder, w: cc.Workload, **config: Any) -> None:
-    contract(k, w.target.machine, Contraction.of(w), w, Tiling(**config))
+def _build(k: Builder, w: cc.Workload, unit: str, **config: Any) -> None:
+    if unit == persistent.UNIT:
+        persistent.contract(k, w, persistent.Layout(**config))
+    else:
+        contract(k, w.target.machine, Contraction.of(w), w, Tiling(unit, **config))
 
 
 def contract(k: Builder, machine: cc.Machine, c: Contraction, sink: Sink, t: Tiling) -> None:
@@ -197,16 +203,8 @@ class _Block:
             k.call(cu.copy_bulk(packed.dtype), *ends, nbytes, signal)
 
     def _place(self, part: Part) -> tuple[Index, Expr]:
-        """A part's index in the result, kept in bounds, and whether it was."""
-        c, t, lanes = self.c, self.t, part.value.lanes
-        m = self.down * t.rows + self.rank * (t.rows // t.split) + part.row
-        n = self.across * t.columns + part.column
-        inside = part.present & (m < c.rows) & (n + ir.lane(lanes) < c.columns)
-        if c.columns % lanes:
-            n = ir.minimum(n + ir.lane(lanes), c.columns - 1)
-        else:
-            n = ir.minimum(n // lanes, c.columns // lanes - 1) * lanes + ir.lane(lanes)
-        return c.place(self.batch, ir.minimum(m, c.rows - 1), n), inside
+        top = self.down * self.t.rows + self.rank * (self.t.rows // self.t.split)
+        return place(self.c, self.batch, top, self.across * self.t.columns, part)
 
 
 class _Sum:

@@ -39,7 +39,7 @@ class CudaDevice(cc.Device):
 
     def load(self, program: cc.Program) -> CudaExecutable:
         info = program.artifact.info
-        if info.get("format") != FORMAT:
+        if info.get("format") not in range(1, FORMAT + 1):
             raise cc.DeviceError("another version of the cuda plugin made this module; compile it again")
         built, have = capability(info["arch"]), self.gpu.capability
         remedy = f"compile it for `cuda -arch=sm_{have}`"

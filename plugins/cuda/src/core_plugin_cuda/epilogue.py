@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr, Index
+from core_sdk.algebra.contraction import Contraction
 
 from .intrinsics import exp2, reciprocal
 from .tensorcores import pack
@@ -26,6 +27,31 @@ class Sink(Protocol):
     output: Buffer
 
     def finish(self, index: Index, value: Expr) -> tuple[Expr, Expr]: ...
+
+
+class Part(NamedTuple):
+    """Some neighbouring sums of one row of the block's tile, if they are `present`."""
+
+    row: Expr
+    column: Expr
+    value: Expr
+    present: Expr = ir.as_expr(True)
+
+    def place(self, top: Expr, left: Expr | int, rows: int, columns: int) -> tuple[Expr, Expr, Expr]:
+        """Its row and columns in a matrix, kept in bounds, and whether they were."""
+        m, n, lanes = top + self.row, left + self.column, self.value.lanes
+        inside = self.present & (m < rows) & (n + ir.lane(lanes) < columns)
+        if columns % lanes:
+            n = ir.minimum(n + ir.lane(lanes), columns - 1)
+        else:
+            n = ir.minimum(n // lanes, columns // lanes - 1) * lanes + ir.lane(lanes)
+        return ir.minimum(m, rows - 1), n, inside
+
+
+def place(c: Contraction, batch: Expr, top: Expr, left: Expr, part: Part) -> tuple[Index, Expr]:
+    """A part's index in a contraction's result, and whether it has one."""
+    m, n, inside = part.place(top, left, c.rows, c.columns)
+    return c.place(batch, m, n), inside
 
 
 class _Site(NamedTuple):
@@ -67,7 +93,7 @@ class Epilogue:
             for x in loads:
                 self.k.prefetch(x.buffer, start_of(x))
 
-    def store(self, values: Sequence[Expr]) -> None:
+    def store(self, values: Iterable[Expr]) -> None:
         k = self.k
         for number, (site, value) in enumerate(zip(self.sites, values, strict=True)):
             if self._missing([site]):

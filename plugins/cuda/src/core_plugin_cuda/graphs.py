@@ -85,17 +85,18 @@ class Loaded:
         return self._graphs[-1]
 
     def _launch(self, step: cc.Step, pointers: tuple[int, ...]) -> None:
-        config = api.CUlaunchConfig()
+        config, kernel = api.CUlaunchConfig(), self._info["kernels"][step.kernel]
         config.gridDimX, config.gridDimY, config.gridDimZ = step.tasks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = step.threads, 1, 1
-        config.sharedMemBytes = self._info["kernels"][step.kernel]["shared"]
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.get("threads", step.threads), 1, 1
+        config.sharedMemBytes = kernel["shared"]
         config.hStream = self.stream
         if self._info["dependent_launch"]:
             early = api.CUlaunchAttribute()
             early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
-        arguments = (pointers, (ctypes.c_void_p,) * len(pointers))
+        maps = [_encoded(pointers[number], **fields) for number, fields in kernel.get("maps", ())]
+        arguments = ((*pointers, *maps), (ctypes.c_void_p,) * len(pointers) + (None,) * len(maps))
         call(api.cuLaunchKernelEx, config, self._functions[step.kernel], arguments, 0)
 
     def discard_last_graph(self) -> None:
@@ -112,3 +113,27 @@ class Loaded:
                 call(api.cuModuleUnload, self._modules.pop())
             self._owned.clear()
             self.views.clear()
+
+
+def _encoded(
+    pointer: int, size: int, shape: cc.Shape, strides: cc.Shape, start: int, width: int, rows: int,
+    lower: cc.Shape, upper: cc.Shape, steps: cc.Shape,
+) -> Any:  # fmt: skip
+    """A `TensorMap` of the buffer at `pointer`, as the copy engine reads it."""
+    tensor = (
+        api.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"],
+        len(shape),
+        pointer + start * size,
+        [api.cuuint64_t(n) for n in shape],
+        [api.cuuint64_t(stride * size) for stride in strides[1:]],
+    )
+    manner = (
+        [api.cuuint32_t(n) for n in (1, *(steps or [1]), 1)],
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        api.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{width * size}B"],
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if steps:
+        return call(api.cuTensorMapEncodeIm2col, *tensor, list(lower), list(upper), width, rows, *manner)
+    return call(api.cuTensorMapEncodeTiled, *tensor, [api.cuuint32_t(n) for n in (width, rows, 1)], *manner)

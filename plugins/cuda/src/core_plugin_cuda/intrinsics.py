@@ -68,6 +68,9 @@ reciprocal = intrinsic(
 )
 """Right to one."""
 
+greatest = intrinsic("greatest", ("float32", "float32"), "float32", "fmaxf($0, $1)", np.fmax)
+"""One instruction, which passes over a NaN."""
+
 # Programmatic dependent launch
 
 await_inputs = intrinsic("await_inputs", (), None, "await_inputs()")

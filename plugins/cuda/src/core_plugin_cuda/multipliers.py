@@ -11,18 +11,10 @@ from core_compiler import DType, ir
 from core_compiler.ir import Buffer, Builder, Expr
 
 from . import tensorcores as tc
-from .intrinsics import uniform
+from .epilogue import Part
+from .intrinsics import shuffle_xor, uniform
 from .tiles import Layout, Swizzled, Transposed, pointer
 from .tiling import Tiling
-
-
-class Part(NamedTuple):
-    """Some neighbouring sums of one row of the block's tile, if they are `present`."""
-
-    row: Expr
-    column: Expr
-    value: Expr
-    present: Expr = ir.as_expr(True)
 
 
 class Stage(NamedTuple):
@@ -216,8 +208,19 @@ class Mma(_TensorCores):
         return [p for i, sums in enumerate(self.sums) for p in self.runs(self.row + 16 * i, sums)]
 
 
+def warpgroup(k: Builder, thread: Expr) -> Expr:
+    """The number of a thread's four warps, in a form that the compiler knows them to agree on."""
+    group = thread // 128
+    if not group.hi:
+        return group
+    return ir.clamp(k.call(uniform, group.cast(DType.INT32)), 0, group.hi).cast(DType.INDEX)
+
+
 class Wgmma(_TensorCores):
     """Four warps multiply straight from shared memory, while their threads fetch the next tiles."""
+
+    panel = 0
+    """The bytes in a panel of the right tile, if its rows are steps of depth."""
 
     def prepare(self) -> None:
         super().prepare()
@@ -226,27 +229,23 @@ class Wgmma(_TensorCores):
         self.row = self.down // 4 * 4 * self.rows
 
     def warp(self, thread: Expr) -> Expr:
-        group = thread // 128
-        if group.hi:
-            same = self.k.call(uniform, group.cast(DType.INT32))
-            group = ir.clamp(same, 0, group.hi).cast(DType.INDEX)
-        return group * 4 + thread // 32 % 4
+        return warpgroup(self.k, thread) * 4 + thread // 32 % 4
 
     def step(self, left: Stage, right: Stage, refill: Callable[[], None]) -> None:
-        k, product = self.k, tc.wgmma(*self.dtypes, self.columns, self.left.span)
+        k, product = self.k, tc.wgmma(*self.dtypes, self.columns, self.left.span, panel=self.panel)
         first = self.slice * self.depth
         a = pointer(left.memory, left.start + self.left.panel(self.row, first))
         b = pointer(right.memory, right.start + self.right.panel(self.column, first))
 
-        def offset(layout: Swizzled, row: int, depth: Expr) -> Expr:
+        def offset(layout: Swizzled, row: Expr | int, depth: Expr) -> Expr:
             elements = layout.panel(ir.as_expr(row), depth) + depth % layout.width
             return ((elements - layout.panel(ir.as_expr(0), first)) * layout.dtype.size).cast("int32")
 
         k.call(tc.begin_products)
         for depth in self.depths():
+            to = offset(self.right, depth, first) if self.panel else offset(self.right, 0, depth)
             for i, total in enumerate(self.sums):
-                at, to = offset(self.left, 64 * i, depth), offset(self.right, 0, depth)
-                k.set(total, k.call(product, total, a, at, b, to))
+                k.set(total, k.call(product, total, a, offset(self.left, 64 * i, depth), b, to))
         k.call(tc.commit_products)
         refill()
         k.call(tc.await_products(self.lag))
@@ -259,6 +258,53 @@ class Wgmma(_TensorCores):
     def parts(self) -> list[Part]:
         row = self.row + self.down % 4 * 16
         return [p for i, total in enumerate(self.sums) for p in self.runs(row + 64 * i, [total])]
+
+    def result(self, part: Part) -> Expr:
+        """The sums that belong at a part's place."""
+        return part.value
+
+
+class WgmmaAsStored(Wgmma):
+    """For a right operand that is copied as it lies in memory, so that its columns are not shuffled."""
+
+    def __init__(
+        self, k: Builder, thread: Expr, tiling: Tiling, dtypes: tuple[DType, DType], run: int, deep: bool
+    ) -> None:
+        """If it is `deep`, the right operand's rows are steps of depth."""
+        super().__init__(k, thread, tiling, dtypes, run)
+        if deep:
+            self.right = Swizzled(tiling.depth, tiling.columns, dtypes[1])
+            self.panel = tiling.depth * self.right.span
+
+    def runs(self, row: Expr, sums: list[ir.Register]) -> list[Part]:
+        return unshuffled(self.lane, row, sums[0], traded=self.run > 4 and self.dtypes[0].is_float)
+
+    def result(self, part: Part) -> Expr:
+        return traded(self.k, self.lane, part.value)
+
+
+def unshuffled(lane: Expr, row: Expr, sums: Expr, traded: bool) -> list[Part]:
+    """The parts in a warp's sums, as they come: pairs, or two pairs of which one is to be `traded`."""
+    blocks, column = (2, lane % 2 * 8 + lane // 2 % 2 * 4) if traded else (1, lane % 4 * 2)
+    return [
+        Part(
+            row + lane // 4 + 8 * half,
+            8 * block + column,
+            ir.join([ir.lanes_of(sums, 4 * (block + n) + 2 * half, 2) for n in range(blocks)]),
+        )
+        for block in range(0, sums.lanes // 4, blocks)
+        for half in range(2)
+    ]
+
+
+def traded(k: Builder, lane: Expr, value: Expr) -> Expr:
+    """Two lanes swap a pair to have four neighbours each, so that a row of halves fills a sector."""
+    if value.lanes < 4:
+        return value
+    even, low, high = (lane % 2).eq(0), ir.lanes_of(value, 0, 2), ir.lanes_of(value, 2, 2)
+    given = k.let(ir.where(even, high, low))
+    taken = ir.join([k.call(shuffle_xor, ir.lanes_of(given, n), 1) for n in range(2)])
+    return ir.join([ir.where(even, low, taken), ir.where(even, taken, high)])
 
 
 MULTIPLIERS: dict[str, type[Multiplier]] = {"fma": Fma, "outer": Outer, "mma": Mma, "wgmma": Wgmma}

@@ -6,6 +6,7 @@ block, lane `4 * g + q` has columns `2 * q` and `2 * q + 1` of rows `g` and `g +
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +54,11 @@ def _spread(product: Array) -> Array:
     return blocks.transpose(0, 2, 4, 3, 1, 5).reshape(rows * 2, -1)
 
 
+def _fragment(words: Array, dtype: DType) -> Array:
+    """The 16 rows of a left operand that a warp holds in four registers."""
+    return words.reshape(8, 4, 2, 2).transpose(3, 0, 2, 1).reshape(16, 8).copy().view(dtype.numpy)
+
+
 def _product(a: Array, b: Array, total: DType) -> Array:
     return _spread(a.astype(total.numpy) @ b.astype(total.numpy).T)
 
@@ -91,9 +97,8 @@ def mma(a: DType, b: DType) -> Intrinsic:
     total = a.accumulator
 
     def meaning(sums: Array, left: Array, right: Array) -> Array:
-        rows = left.reshape(8, 4, 2, 2).transpose(3, 0, 2, 1).reshape(16, 8)
         columns = right.reshape(8, 4, 2).transpose(0, 2, 1).reshape(8, 8)
-        product = _product(rows.copy().view(a.numpy), columns.copy().view(b.numpy), total)
+        product = _product(_fragment(left, a), columns.copy().view(b.numpy), total)
         return np.asarray(sums + product)
 
     types = ".".join(PTX_TYPES[dtype] for dtype in (total, a, b, total))
@@ -105,42 +110,57 @@ def mma(a: DType, b: DType) -> Intrinsic:
 
 
 _DESCRIBE = """\
-// Where wgmma finds a swizzled matrix whose rows are `span` bytes long.
-__device__ __forceinline__ unsigned long long describe(const void *rows, int offset, int span) {
-  const unsigned start = ((unsigned)__cvta_generic_to_shared(rows) & 0x3ffff) >> 4 | 1 << 16;
+// Where wgmma finds a swizzled matrix whose rows are `span` bytes long, in panels `panel` bytes apart.
+__device__ __forceinline__ unsigned long long describe(const void *rows, int offset, int span, int panel) {
+  const unsigned start = ((unsigned)__cvta_generic_to_shared(rows) & 0x3ffff) >> 4 | panel >> 4 << 16;
   const unsigned long long mode = span == 128 ? 1 : span == 64 ? 2 : 3;
   return mode << 62 | (unsigned long long)(span / 2) << 32 | (start + (offset >> 4));
 }"""
 
 
 @cache
-def wgmma(a: DType, b: DType, columns: int, span: int) -> Intrinsic:
-    """Starts to add the product of 64 rows and some columns, in shared memory, to the sums.
+def wgmma(
+    a: DType, b: DType, columns: int, span: int, *, panel: int = 0, held: bool = False, fresh: bool = False
+) -> Intrinsic:
+    """Starts to add the product of 64 rows and some columns to the sums, or to make `fresh` sums of it.
 
-    Each operand is `Swizzled` with `span` bytes to a row, and begins some bytes after its pointer.
+    An operand is `Swizzled` with `span` bytes to a row, and begins some bytes after its pointer. The
+    left one may instead be `held` in registers, as `mma` takes it. If the bytes of a `panel` are given,
+    the right one's rows are steps of depth.
     """
     total, count = a.accumulator, columns // 2
 
-    def read(panel: Array, rows: int, offset: int) -> Array:
-        at = np.arange(rows)[:, None] * span + offset + np.arange(DEPTH_BYTES)
-        swizzled = at ^ (at >> 7) % (span // CHUNK) * CHUNK
-        return np.asarray(panel.view(np.uint8)[swizzled]).view(panel.dtype)
+    def read(memory: Array, rows: int, offset: int, panel: int = 0) -> Array:
+        row, byte = np.arange(rows)[:, None], np.arange(DEPTH_BYTES)
+        at = offset + row * span + byte
+        if panel:
+            at = offset + 2 * row // span * panel + 2 * row % span + byte // 2 * span + byte % 2
+        return np.asarray(memory.view(np.uint8)[at ^ (at >> 7) % (span // CHUNK) * CHUNK]).view(memory.dtype)
 
-    def meaning(sums: Array, left: list[Array], at: Array, right: list[Array], to: Array) -> Array:
-        product = _product(read(left[0], 64, at[0]), read(right[0], columns, to[0]), total)
-        return np.asarray(sums + product)
+    def meaning(sums: Array, *operands: Any) -> Array:
+        *left, right, to = operands
+        if held:
+            rows = np.concatenate([_fragment(words, a) for words in np.split(left[0], 4)])
+        else:
+            rows = read(left[0][0], 64, left[1][0])
+        product = _product(rows, read(right[0], columns, to[0], panel), total)
+        return product if fresh else np.asarray(sums + product)
 
+    params = (f"{total}x{count}", *(["uint32x4"] if held else [f"{a}*", "int32"]), f"{b}*", "int32")
+    first = _operands("r", 1, 4) if held else f'"l"(describe($1, $2, {span}, {CHUNK}))'
+    second = f'"l"(describe(${len(params) - 2}, ${len(params) - 1}, {span}, {panel or CHUNK}))'
     types = ".".join(PTX_TYPES[dtype] for dtype in (total, a, b))
+    operands = f"{_list(count, 4)}, %{count + 4}" if held else f"%{count}, %{count + 1}"
+    signs = f", 1, 1{', 0' * (not held)}, {int(panel > 0)}" * a.is_float
     text = (
         f"wgmma.mma_async.sync.aligned.m64n{columns}k{DEPTH_BYTES // a.size}.{types} "
-        f"{_list(0, count)}, %{count}, %{count + 1}, 1{', 1, 1, 0, 0' * a.is_float};"
+        f"{_list(0, count)}, {operands}, {int(not fresh)}{signs};"
     )
-    inputs = f'"l"(describe($1, $2, {span})), "l"(describe($3, $4, {span}))'
     return intrinsic(
         f"wgmma_{a}_{b}_{columns}_{span}",
-        (f"{total}x{count}", f"{a}*", "int32", f"{b}*", "int32"),
+        params,
         f"{total}x{count}",
-        _in_place(total, count, text, inputs),
+        _in_place(total, count, text, f"{first}, {second}"),
         meaning,
         needs="wgmma",
         collective=128,

@@ -19,6 +19,20 @@ def _reduce(
         store(row.index, row.reduce(kind), row.exists & row.member.eq(0))
 
 
+def fill_stages(k: ir.Builder, definition: cc.Compute, machine: cc.Machine) -> None:
+    """Writes the kernels that a reduction's `stage` needs before it is read: none for a constant."""
+    for stage in () if cc.is_constant(definition) else (*definition.stages, definition.stage):
+        step = stage.definition
+        assert step.reduction
+        terms = cc.Compute(step.shape + step.extents, step.element)
+        axes = tuple(range(step.rank, terms.rank))
+
+        def store(index: Index, value: Expr, mask: Expr, stage: ir.Buffer = stage) -> None:
+            k.store(stage, index[: stage.rank], value, mask)
+
+        _reduce(k, terms, axes, step.reduction.kind, store, layouts(terms, axes, machine)[0])
+
+
 def _pieces(x: Tensor, axes: cc.Shape, kind: cc.ReductionKind, splits: int) -> tuple[Tensor, cc.Shape]:
     """`x` with a new first axis for `splits` pieces of each row, and the axes left to reduce."""
     axis = max(axes, key=x.shape.__getitem__)

@@ -1,0 +1,289 @@
+"""Long attention on Hopper. A block stays on each multiprocessor, and takes tiles of queries in turn.
+
+Each of its warpgroups has 64 queries. While the tensor cores add one step's values, the group turns
+the next step's scores into weights; and the groups take turns, so that one always multiplies.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from operator import add
+
+import core_compiler as cc
+from core_compiler import DType, ceil_div, ir, ops
+from core_compiler.ir import Builder, Expr, Index, Tensor
+
+from . import copier, intrinsics as cu, rings, tensorcores as tc
+from .copier import GROUP
+from .epilogue import Epilogue
+from .masks import Mask
+from .multipliers import traded, unshuffled, warpgroup
+from .tensormaps import Source, Strided
+from .tiles import Swizzled, Team, pointer
+
+_LOG2E = math.log2(math.e)
+
+
+def _view(x: Tensor, head: Index) -> Strided | None:
+    return Strided.of(x.shape[-2:], lambda *i: x[(*ops.broadcast_index(head, x.shape[:-2]), *i)])
+
+
+def _padded(x: Tensor) -> int:
+    """A head's width, in whole panels."""
+    return 32 if x.shape[-1] <= 32 else 64 * ceil_div(x.shape[-1], 64)
+
+
+def is_large(w: cc.Workload) -> bool:
+    """Whether there is work for most multiprocessors, in tiles that are mostly queries."""
+    tiles = math.prod(w.shape[:-2]) * ceil_div(w.shape[-2], 128)
+    return min(w.shape[-2], w.inputs[1].shape[-2]) >= 128 and 2 * tiles >= w.target.machine.cores
+
+
+def space(w: cc.Workload) -> Iterator[cc.Config]:
+    machine, head = w.target.machine, ir.counters(w.shape[:-2])
+    if "wgmma" not in machine.features or not all(_view(x, head) for x in w.inputs[:3]):
+        return
+    depth, width, length = _padded(w.inputs[0]), _padded(w.inputs[2]), w.inputs[1].shape[-2]
+    sizes = {16 * ceil_div(length, 16 * ceil_div(length, most)) for most in (64, 80, 96, 128, 176, 256)}
+    ranked = []
+    for groups, keys in product((2, 3, 4), sorted(sizes)):
+        steps, rows = ceil_div(length, keys), 64 * groups
+        held = width // 2 + keys // 2 + keys // 4 * (steps > 1)
+        room = machine.shared_bytes - 1024 - 2 * rows * depth
+        stages = min(room // (2 * keys * (depth + width)), 3)
+        if held + 32 <= copier.registers(groups * GROUP)[0] and stages > 1 and width <= 256:
+            tiles = ceil_div(math.prod(w.shape[:-2]) * ceil_div(w.shape[-2], rows), machine.cores)
+            cost = (
+                tiles
+                * (rows + 32)
+                * (steps * (keys + 24) + 64)
+                * (1 + 0.1 * (len(w.inputs) > 3) * (rows != keys))
+            )
+            ranked += [(cost, {"groups": groups, "keys": keys, "stages": stages, "turns": t}) for t in (1, 0)]
+    yield from (config for _, config in sorted(ranked, key=lambda pair: pair[0]))
+
+
+def across(k: Builder, combine: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
+    """Combines a value over the four lanes that share a row."""
+    for distance in (1, 2):
+        value = k.let(value)
+        value = combine(value, k.call(cu.shuffle_xor, value, distance))
+    return k.let(value)
+
+
+def _folded(combine: Callable[[Expr, Expr], Expr], values: Sequence[Expr]) -> Expr:
+    """In four chains, which hide each other's latency."""
+    a, b, c, d = values[:4]
+    for value in values[4:]:
+        a, b, c, d = b, c, d, combine(a, value)
+    return combine(combine(a, b), combine(c, d))
+
+
+def attend(k: Builder, w: cc.Workload, groups: int, keys: int, stages: int, turns: int) -> None:
+    mask = Mask(k, w, 64 * groups, keys)
+    total = math.prod(w.shape[:-2]) * ceil_div(w.shape[-2], 64 * groups)
+    blocks = min(total, w.target.machine.cores)
+    for block, thread in k.grid(blocks, groups * GROUP):
+        _Block(Team(k, thread, groups * GROUP), w, mask, stages, turns).write(block, blocks, total)
+
+
+class _Operand:
+    """The queries, the keys or the values, and their ring."""
+
+    def __init__(self, team: Team, name: str, x: Tensor, rows: int, stages: int) -> None:
+        self.k, self.name, self.x, self.stages = team.k, name, x, stages
+        self.layout = Swizzled(rows, _padded(x), x.dtype)
+        self.memory = self.k.shared((stages, self.layout.size), x.dtype)
+        self.ring: rings.Ring
+
+    def copy(self, number: Expr, head: Index, tile: Expr) -> None:
+        stage, signal = self.ring.claim(number, self.layout.size * self.x.dtype.size)
+        view, to = _view(self.x, head), self.memory.address((stage, 0))
+        assert view
+        Source(self.name, view, self.layout).copy(self.k, to, signal, tile * self.layout.rows, 0)
+
+    def wait(self, number: Expr, row: Expr | int = 0) -> ir.Address:
+        return pointer(self.memory, self.ring.wait(number) * self.layout.size + row * self.layout.width)
+
+    def offset(self, row: int, column: int) -> Expr:
+        """In bytes, and before the swizzle."""
+        elements = self.layout.panel(*ir.as_index((row, column))) + column % self.layout.width
+        return (elements * self.x.dtype.size).cast(DType.INT32)
+
+
+class _Block:
+    def __init__(self, team: Team, w: cc.Workload, mask: Mask, stages: int, turns: int) -> None:
+        self.k, self.team, self.w, self.mask = team.k, team, w, mask
+        self.rows, self.lane, self.dtype = team.size // 2, team.thread % 32, w.inputs[0].dtype
+        self.keys = _Operand(team, "keys", w.inputs[1], mask.keys, stages)
+        self.values = _Operand(team, "values", w.inputs[2], mask.keys, stages)
+        room = w.target.machine.shared_bytes - 1024 - self.keys.memory.nbytes - self.values.memory.nbytes
+        fitting = room // (2 * self.rows * _padded(w.inputs[0]))
+        self.queries = _Operand(team, "queries", w.inputs[0], self.rows, min(fitting, 2))
+        operands = self.queries, self.keys, self.values
+        for operand in operands:
+            operand.ring = rings.Ring(team, operand.stages)
+        rings.begin(team, [operand.ring for operand in operands])
+        self.group = warpgroup(self.k, team.thread)
+        self.turns = rings.Turns(self.k, self.group, team.size // GROUP) if turns else None
+
+    def write(self, block: Expr, blocks: int, total: int) -> None:
+        """Tiles are dealt forwards and backwards in turn, which evens out those that shrink."""
+        k = self.k
+
+        def dealt(turn: Expr) -> Expr:
+            return turn * blocks + ir.where((turn % 2).eq(0), block, blocks - 1 - block)
+
+        whole, done = ir.as_expr(total // blocks), k.register(0)
+        for turn in k.range(k.let(whole + ir.where(dealt(whole) < total, 1, 0))):
+            self.head, self.tile = self._place(k.assume(dealt(turn), 0, total - 1))
+            first, stop = self.mask.span(self.head, self.tile)
+            self._attend(turn, k.assume(done, 0, turn.hi * self.mask.steps), first, stop)
+            k.set(done, done + stop - first)
+
+    def _place(self, number: Expr) -> tuple[Index, Expr]:
+        """A head's tiles run together, to share its keys. Uneven ones go last first, across some heads."""
+        heads, tiles = math.prod(self.w.shape[:-2]), ceil_div(self.w.shape[-2], self.rows)
+        most = self.w.target.machine.cores // 4 if self.mask.is_uneven else 1
+        together = max(n for n in range(1, max(most, 1) + 1) if heads % n == 0)
+        section, tile, head = ir.unravel(number, (0, tiles, together))
+        return ir.unravel(section * together + head, self.w.shape[:-2]), tiles - 1 - tile
+
+    def _attend(self, turn: Expr, done: Expr, first: Expr, stop: Expr) -> None:
+        """`done` is how many steps the block has taken before."""
+        k, keys, values = self.k, self.keys, self.values
+        self.sums, self.scores = (k.register(0.0, n // 2) for n in (values.layout.columns, keys.layout.rows))
+        self.peaks, self.totals, self.fades = (
+            [k.register(x) for _ in range(2)] for x in (-math.inf, 0.0, 0.0)
+        )
+
+        def number(step: Expr) -> Expr:
+            return k.assume(done + step - first, 0, done.hi + self.mask.steps)
+
+        with copier.ahead(self.team):
+            self.queries.copy(turn, self.head, self.tile)
+            keys.copy(done, self.head, first)
+        plain = self.mask.is_plain(self.head, self.tile, first)
+        queries = self.queries.wait(turn, 64 * self.group)
+        self._score(queries, keys.wait(done))
+        self._finish(self.scores, 0, keys, done)
+        self._weigh(first, plain)
+        weights = k.register(self._rounded())
+        for step in k.range(first + 1, stop):
+            now, before = number(step), number(step - 1)
+            with copier.ahead(self.team):
+                keys.copy(now, self.head, step)
+                values.copy(before, self.head, step - 1)
+            plain, tile = self.mask.is_plain(self.head, self.tile, step), keys.wait(now)
+            if self.turns:
+                self.turns.take()
+            self._score(queries, tile)
+            self._gather(weights, values.wait(before))
+            if self.turns:
+                self.turns.give()
+            self._finish(self.scores, 1, keys, now)
+            self._weigh(step, plain)
+            self._finish(self.sums, 0, values, before)
+            k.set(weights, self._rounded())
+            k.set(self.sums, self.sums * self._by_row(self.fades))
+        self.queries.ring.release(turn)
+        last = number(stop - 1)
+        with copier.ahead(self.team):
+            values.copy(last, self.head, stop - 1)
+        self._gather(weights, values.wait(last))
+        scales = [k.let(1 / across(k, add, total)) for total in self.totals]
+        self._finish(self.sums, 0, values, last)
+        self._store(k.let(self.sums * self._by_row(scales)))
+
+    def _by_row(self, factors: Sequence[Expr]) -> Expr:
+        return ir.join([factors[n // 2 % 2] for n in range(self.sums.lanes)])
+
+    def _score(self, queries: ir.Address, keys: ir.Address) -> None:
+        k, layout = self.k, self.keys.layout
+        k.call(tc.begin_products)
+        for d in range(0, self.keys.x.shape[-1], 16):
+            multiply = tc.wgmma(self.dtype, self.dtype, layout.rows, layout.span, fresh=not d)
+            operands = queries, self.queries.offset(0, d), keys, self.keys.offset(0, d)
+            k.set(self.scores, k.call(multiply, self.scores, *operands))
+        k.call(tc.commit_products)
+
+    def _gather(self, weights: ir.Register, values: ir.Address) -> None:
+        k, layout = self.k, self.values.layout
+        panel = layout.rows * layout.span
+        multiply = tc.wgmma(self.dtype, self.dtype, layout.columns, layout.span, panel=panel, held=True)
+        self._settle(weights)
+        self._settle(self.sums)
+        k.call(tc.begin_products)
+        for j in range(0, layout.rows, 16):
+            operands = ir.lanes_of(weights, j // 4, 4), values, self.values.offset(j, 0)
+            k.set(self.sums, k.call(multiply, self.sums, *operands))
+        k.call(tc.commit_products)
+
+    def _settle(self, register: ir.Register) -> None:
+        self.k.set(register, self.k.call(tc.settle(register.dtype, register.lanes), register))
+
+    def _finish(self, register: ir.Register, pending: int, operand: _Operand, number: Expr) -> None:
+        """Waits for the product in a register, and frees the tile that it read."""
+        self.k.call(tc.await_products(pending))
+        self._settle(register)
+        operand.ring.release(number)
+
+    def _weigh(self, step: Expr, plain: Expr) -> None:
+        """Turns the scores into weights."""
+        plain = plain & (self.w.attrs["scale"] > 0)
+        if isinstance(plain, ir.Const):
+            self._softmax(step, bool(plain.value))
+        else:
+            with self.k.when(plain):
+                self._softmax(step, True)
+            with self.k.otherwise():
+                self._softmax(step, False)
+        self._settle(self.scores)
+
+    def _softmax(self, step: Expr, plain: bool) -> None:
+        """A `plain` score is scaled and shifted by one instruction. A bias may be too large for that."""
+        k, scale, rows = self.k, self.w.attrs["scale"], []
+        greatest = partial(k.call, cu.greatest)
+        for half, (peak, total, fade) in enumerate(zip(self.peaks, self.totals, self.fades, strict=True)):
+            pairs = [ir.lanes_of(self.scores, n + 2 * half, 2) for n in range(0, self.scores.lanes, 4)]
+            if not plain:
+                query = self._top() + self.lane // 4 + 8 * half
+                key = step * self.mask.keys + self.lane % 4 * 2 + ir.lane(2)
+                pairs = [
+                    k.let(self.mask.applied(pair, scale, self.head, query, key + 8 * n))
+                    for n, pair in enumerate(pairs)
+                ]
+            scores = [ir.lanes_of(pair, n) for pair in pairs for n in range(2)]
+            highest = greatest(peak, across(k, greatest, _folded(greatest, scores)) * (scale if plain else 1))
+            shift = k.let(ir.where(highest.eq(-math.inf), 0, highest))
+            powers = (
+                ir.fma(x, scale * _LOG2E, shift * -_LOG2E) if plain else (x - shift) * _LOG2E for x in scores
+            )
+            rows.append([k.call(cu.exp2, power) for power in powers])
+            k.set(fade, k.call(cu.exp2, (peak - shift) * _LOG2E))
+            k.set(peak, highest)
+            k.set(total, ir.fma(total, fade, _folded(add, rows[-1])))
+        k.set(
+            self.scores,
+            ir.join([x for n in range(0, len(rows[0]), 2) for row in rows for x in row[n : n + 2]]),
+        )
+
+    def _rounded(self) -> Expr:
+        """The weights, which lie among the lanes as `wgmma` wants its left operand."""
+        pairs = (ir.lanes_of(self.scores, n, 2) for n in range(0, self.scores.lanes, 2))
+        return ir.join([self.k.call(tc.pack(self.dtype), pair) for pair in pairs])
+
+    def _top(self) -> Expr:
+        """The first of the warp's queries."""
+        return self.tile * self.rows + self.team.thread // 32 * 16
+
+    def _store(self, results: Expr) -> None:
+        w = self.w
+        parts = unshuffled(self.lane, self._top(), results, traded=w.output.dtype.size < 4)
+        parts = [part for part in parts if part.column.lo < w.shape[-1]]
+        places = (part.place(ir.as_expr(0), 0, *w.shape[-2:]) for part in parts)
+        epilogue = Epilogue(self.k, w, (((*self.head, m, n), inside) for m, n, inside in places))
+        epilogue.store(traded(self.k, self.lane, part.value) for part in parts)

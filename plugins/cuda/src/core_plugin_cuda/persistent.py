@@ -1,0 +1,219 @@
+"""Large products on Hopper: a block stays on each multiprocessor, and takes one tile after another.
+
+Its copier keeps a ring full, from one tile into the next. Its warps work on a tile together, or as
+two `teams`, each of which stores its own tile while the other multiplies. The two blocks of a
+`cluster` take neighbouring rows, and get the right operand by one copy.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+import core_compiler as cc
+from core_compiler import DType, ceil_div, ir
+from core_compiler.ir import Builder, Expr
+from core_sdk.algebra.contraction import Contraction
+
+from . import copier, rings, tensormaps
+from .epilogue import Epilogue, place
+from .multipliers import Stage, Wgmma, WgmmaAsStored, warpgroup
+from .tensormaps import Source, Strided
+from .tiles import Team, only, pointer
+from .tiling import Problem, Tiling
+
+UNIT = "persistent"
+_STEP_BYTES = 128
+_BAND = 2048
+"""Tiles go down so many rows before they go across, so that those in progress share what L2 holds."""
+
+
+class Layout(NamedTuple):
+    """A configuration. A team's warpgroups each have `4 * warp_rows` rows of its tile."""
+
+    rows: int
+    columns: int
+    warp_rows: int
+    stages: int
+    teams: int
+    cluster: int
+
+    @property
+    def team(self) -> int:
+        return 32 * self.rows // self.warp_rows
+
+    @property
+    def spare(self) -> int:
+        """The registers that the sums leave."""
+        return copier.registers(self.team * self.teams)[0] - self.warp_rows * self.columns // 32
+
+
+class Operands(NamedTuple):
+    """How the copier reads one batch's matrices. `right` is None for weights, which are packed."""
+
+    left: Strided
+    window: cc.ops.Window | None
+    right: Strided | None
+    transposed: bool
+    """Whether the right operand's rows are steps of depth, and not the result's columns."""
+
+    @classmethod
+    def of(cls, w: cc.Workload, c: Contraction, batch: Expr) -> Operands | None:
+        if "wgmma" not in w.target.machine.features or w.inputs[0].dtype is DType.FLOAT32:
+            return None
+        left, window, depth = None, None, c.total_depth
+        if depth == c.depth[-1]:
+            left = Strided.of((c.rows, depth), lambda m, r: c.left(batch, m, ir.unravel(r, c.depth)))
+        if not left and w.op == "conv" and c.batch == 1 and not w.attrs["fill"]:
+            left, window = tensormaps.windows(w.inputs[0], w.attrs["window"]), w.attrs["window"]
+        if left and cc.is_constant(w.inputs[1]):
+            return cls(left, window, None, False)
+        if not left or depth > c.depth[-1]:
+            return None
+        if right := Strided.of((c.columns, depth), lambda n, r: c.right(batch, ir.unravel(r, c.depth), n)):
+            return cls(left, window, right, False)
+        right = Strided.of((depth, c.columns), lambda r, n: c.right(batch, ir.unravel(r, c.depth), n))
+        return cls(left, window, right, True) if right and right.buffer.dtype.is_half else None
+
+
+def layouts(w: cc.Workload) -> Iterator[Layout]:
+    """Those that can compute a workload, and are not mostly padding."""
+    c, machine = Contraction.of(w), w.target.machine
+    if not (operands := Operands.of(w, c, *ir.counters([c.batch]))):
+        return
+    shapes = [(1, 2, 16), (1, 3, 16), (1, 2, 32), (2, 1, 16), (2, 1, 32), (2, 1, 48)]
+    widths = range(64, 257, 64 if operands.transposed else 32)
+    for (teams, groups, warp_rows), columns, cluster in product(shapes, widths, (1, 2)):
+        rows = 4 * groups * warp_rows
+        stages = min((machine.shared_bytes - 1024) // ((rows + columns) * _STEP_BYTES), 8)
+        layout = Layout(rows, columns, warp_rows, stages, teams, cluster)
+        fits = layout.spare >= 32 and cluster <= machine.cores
+        if fits and (cluster - 1) * rows < c.rows and columns < c.columns + 64:
+            yield layout
+
+
+def microseconds(t: Layout, w: cc.Workload, p: Problem) -> float:
+    """An estimate that compares with `costs.microseconds`."""
+    c, cores = Contraction.of(w), w.target.machine.cores
+    tiles = c.batch * ceil_div(c.rows, t.rows * t.cluster) * ceil_div(c.columns, t.columns)
+    turns, steps = ceil_div(tiles, cores // t.cluster), math.prod(steps_of(c, w.inputs[0].dtype))
+    area = t.rows * t.columns / 1000
+    step = (area * 18) ** 3 + ((t.rows + t.columns / t.cluster) * 1.0) ** 3
+    loop, end = steps * step ** (1 / 3), 300 + area * p.traffic * 30
+    return (
+        3000 + (turns * (loop + end) if t.teams == 1 else turns * max(loop, (loop + end) / 2) + end)
+    ) / 1000
+
+
+def ranked(w: cc.Workload, p: Problem) -> list[tuple[float, cc.Config]]:
+    timed = [(microseconds(t, w, p), {"unit": UNIT, **t._asdict()}) for t in layouts(w)]
+    return sorted(timed, key=lambda pair: pair[0])
+
+
+def steps_of(c: Contraction, dtype: DType) -> cc.Shape:
+    """The depth's factors, with the last counted in steps."""
+    return (*c.depth[:-1], ceil_div(c.depth[-1] * dtype.size, _STEP_BYTES))
+
+
+def contract(k: Builder, w: cc.Workload, layout: Layout) -> None:
+    c, threads = Contraction.of(w), layout.team * layout.teams
+    tiles = (c.batch, ceil_div(c.rows, layout.rows * layout.cluster), ceil_div(c.columns, layout.columns))
+    clusters = min(math.prod(tiles), w.target.machine.cores // layout.cluster)
+    for block, thread in k.grid(clusters * layout.cluster, threads, cluster=layout.cluster):
+        _Block(Team(k, thread, threads), w, c, layout, tiles).write(block, clusters)
+
+
+class _Block:
+    def __init__(self, block: Team, w: cc.Workload, c: Contraction, t: Layout, tiles: cc.Shape) -> None:
+        self.k, self.block, self.w, self.c, self.t, self.tiles = block.k, block, w, c, t, tiles
+        self.dtypes = w.inputs[0].dtype, w.inputs[1].dtype
+        self.steps, self.depth = steps_of(c, self.dtypes[0]), _STEP_BYTES // self.dtypes[0].size
+        self.lefts = self.k.shared((t.stages, t.rows * self.depth), self.dtypes[0])
+        self.rights = self.k.shared((t.stages, t.columns * self.depth), self.dtypes[1])
+        self.team = Team(self.k, block.thread % t.team, t.team)
+        self.ring = rings.Ring(self.team, t.stages, t.cluster)
+
+    def write(self, block: Expr, clusters: int) -> None:
+        k, t, steps = self.k, self.t, math.prod(self.steps)
+        cluster, rank = ir.unravel(block, (clusters, t.cluster))
+        rings.begin(self.block, [self.ring])
+        own = warpgroup(k, self.block.thread) if t.teams > 1 else ir.as_expr(0)
+        self.turns = rings.Turns(k, own, t.teams) if t.teams > 1 else None
+        count = k.let((math.prod(self.tiles) - 1 - cluster) // clusters + 1)
+        for turn in k.range(count):
+            with k.when(own.eq(turn % t.teams)):
+                batch, down, across = self._place(turn * clusters + cluster)
+                self._tile(turn * steps, rank, batch, (down * t.cluster + rank) * t.rows, across)
+            k.call(copier.handover(self.block.size))
+        self.ring.close(self.block, count * steps)
+
+    def _place(self, number: Expr) -> ir.Index:
+        k, (batches, height, width) = self.k, self.tiles
+        band = min(_BAND // (self.t.rows * self.t.cluster), height) if width > 8 else 1
+        batch, number = ir.unravel(k.assume(number, 0, batches * height * width - 1), (0, height * width))
+        top, number = ir.unravel(number, (0, band * width))
+        tall = ir.minimum(height - top * band, band)
+        down = k.assume(top * band + ir.binary("rem", number, tall), 0, height - 1)
+        return batch, down, k.assume(ir.binary("div", number, tall), 0, width - 1)
+
+    def _tile(self, first: Expr, rank: Expr, batch: Expr, top: Expr, across: Expr) -> None:
+        k, c, t, ring, steps = self.k, self.c, self.t, self.ring, math.prod(self.steps)
+        operands = Operands.of(self.w, c, batch)
+        assert operands
+        tiling = Tiling("wgmma", t.rows, t.columns, self.depth, t.warp_rows, t.columns, t.stages, 1, 1)
+        run = min(max(16 // self.w.output.dtype.size, 2), 8)
+        if operands.right:
+            unit: Wgmma = WgmmaAsStored(k, self.team.thread, tiling, self.dtypes, run, operands.transposed)
+        else:
+            unit = Wgmma(k, self.team.thread, tiling, self.dtypes, run)
+        # Column by column, so that no column's bias is held for long.
+        parts = unit.parts()
+        order = sorted(range(len(parts)), key=lambda n: ir.terms_of(parts[n].column)[1])
+        epilogue = Epilogue(k, self.w, (place(c, batch, top, across * t.columns, parts[n]) for n in order))
+        epilogue.fetch("input", t.spare - 32)
+
+        if self.turns:
+            self.turns.take()
+        for step in k.range(steps):
+            with copier.ahead(self.team):
+                self._copy(unit, operands, first + step, rank, (batch, top, across, step))
+            stage = ring.wait(first + step)
+            left = Stage(self.lefts, stage * unit.left.size)
+            unit.step(left, Stage(self.rights, stage * unit.right.size), lambda: None)
+            with k.when(step >= unit.lag):
+                ring.release(k.assume(first + step - unit.lag, 0, (first + step).hi))
+        if self.turns:
+            self.turns.give()
+        epilogue.fetch("constant", t.spare - 32)
+        unit.finish()
+        if unit.lag:
+            k.call(copier.handover(self.team.size))
+            ring.release(first + steps - 1)
+        epilogue.store(unit.result(parts[n]) for n in order)
+
+    def _copy(self, unit: Wgmma, operands: Operands, number: Expr, rank: Expr, at: ir.Index) -> None:
+        k, t, (batch, top, across, step) = self.k, self.t, at
+        stage, signal = self.ring.claim(number, (t.rows + t.columns) * _STEP_BYTES)
+        *tap, part = ir.unravel(step, self.steps)
+        left = Source("left", operands.left, unit.left, window=operands.window)
+        left.copy(k, self.lefts.address((stage, 0)), signal, top, part * self.depth, tap)
+        to, asks = self.rights.address((stage, 0)), (number % t.cluster).eq(rank)
+        if operands.right:
+            corner = (across * t.columns, part * self.depth)[:: -1 if operands.transposed else 1]
+            Source("right", operands.right, unit.right, t.cluster).copy(k, to, signal, *corner, asks=asks)
+        else:
+            packed = self._packed(unit)
+            start = pointer(packed, ir.ravel((batch, across, step, 0), packed.shape))
+            k.call(tensormaps.packed_copy(packed.dtype, unit.right.size, t.cluster), to, start, signal, asks)
+
+    def _packed(self, unit: Wgmma) -> ir.Buffer:
+        c = self.c
+
+        def element(batch: Expr, across: Expr, step: Expr, offset: Expr) -> Expr:
+            (*tap, part), (r, n) = ir.unravel(step, self.steps), unit.operand(*unit.right.index(offset))
+            r, n = part * self.depth + r, across * self.t.columns + n
+            return only((r < c.depth[-1]) & (n < c.columns), c.right(batch, (*tap, r), n))
+
+        return cc.Compute((c.batch, self.tiles[2], math.prod(self.steps), unit.right.size), element).stage

@@ -12,7 +12,10 @@ from . import (
     normalization,
     reductions,
     rows,
+    scans,
     separable,
+    sorts,
+    suppression,
     windows,
     winograd,
 )
@@ -49,6 +52,10 @@ STRATEGIES = [
     _offer("reduce", reductions.reduce, rows.refusal),
     _offer("softmax", reductions.softmax, rows.refusal),
     _offer("normalize", normalization.normalize, rows.refusal),
+    _offer("scan", scans.scan),
+    _offer("argsort", sorts.argsort),
+    _offer("scatter", sorts.scatter, sorts.scatter_refusal),
+    _offer("suppress", suppression.suppress),
     _offer(cc.ANY_OP, elementwise.transpose, elementwise.transpose_refusal, priority=-1),
     _offer(cc.ANY_OP, elementwise.elementwise, elementwise.refusal, priority=-2),
 ]

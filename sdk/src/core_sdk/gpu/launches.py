@@ -33,3 +33,8 @@ def fills(machine: cc.Machine, threads: int) -> bool:
 def widest(extent: int, dtype: cc.DType) -> int:
     """The most lanes, in 16 bytes, that divide `extent`."""
     return math.gcd(extent, min(16 // dtype.size, 8))
+
+
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << (count - 1).bit_length()

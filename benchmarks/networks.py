@@ -2,7 +2,6 @@
 
 from itertools import pairwise
 
-import numpy as np
 import torch
 from models import WORDS, image, tokens
 
@@ -73,20 +72,15 @@ OTHERS = {
 NETWORKS = FITTED | OTHERS
 
 
-def build(name):
+def build(make):
     torch.manual_seed(0)
-    network = NETWORKS[name][0]().eval()
+    network = make().eval()
     for title, parameter in network.named_parameters():
         if title.endswith("bias") and not parameter.any():
             parameter.normal_(0, 0.02)
     return network
 
 
-def inputs_for(name, batch):
-    return NETWORKS[name][1](batch, np.random.default_rng(0))
-
-
-def export(network, inputs, path):
-    arguments = tuple(map(torch.from_numpy, inputs.values()))
-    options = {"opset_version": 17, "dynamo": False}
-    torch.onnx.export(network, arguments, path, input_names=list(inputs), **options)
+def export(network, inputs, path, **options):
+    options |= {"opset_version": 17, "dynamo": False, "input_names": list(inputs)}
+    torch.onnx.export(network, tuple(inputs.values()), path, **options)

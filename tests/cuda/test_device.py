@@ -1,6 +1,7 @@
 """What only a GPU can show. PyTorch and CuPy stand for the caller."""
 
 import gc
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -87,7 +88,7 @@ def test_a_saved_module_works_from_any_thread(tmp_path):
     np.testing.assert_array_equal(results, [2 * (X + n) for n in range(64)])
 
 
-@pytest.mark.parametrize("size", [0, 5, 1 << 20])
+@pytest.mark.parametrize("size", [0, 5, 1 << 20, 9_000_001])
 def test_each_run_gives_new_arrays_of_any_size(size):
     graph = cc.Graph()
     graph.output("y", graph.input("x", (size,)) * 2)
@@ -122,3 +123,22 @@ def test_arrays_that_come_again_are_read_afresh(torch):
     storage[:12] = 1e7
     with pytest.raises(cc.InputError, match="too large"):
         module.run({"x": storage[:12].view(3, 4)})
+
+
+def test_a_forked_child_raises_at_once_and_leaves_its_parent_working():
+    def child(modules):
+        for run in (lambda: modules[0].run({"x": X}), doubling, lambda: np.asarray(modules[1])):
+            with pytest.raises(cc.DeviceError, match="forked"):
+                run()
+        modules.clear()
+        gc.collect()
+
+    import cupy
+
+    held = [doubling(), doubling().run({"x": cupy.asarray(X)})[0]]
+    held[0].run({"x": X})
+    process = multiprocessing.get_context("fork").Process(target=child, args=(held,), daemon=True)
+    process.start()
+    process.join(20)
+    assert process.exitcode == 0
+    np.testing.assert_array_equal(held[0].run({"x": X})[0], held[1])

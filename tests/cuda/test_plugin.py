@@ -12,7 +12,7 @@ from cuda_cases import CASES, lower, matmul
 
 import core_compiler as cc
 from core_compiler import ir
-from core_plugin_cuda import costs, device, dlpack, driver
+from core_plugin_cuda import costs, device, dlpack, driver, transfers
 from core_plugin_cuda.codegen import cubin
 from core_plugin_cuda.tiling import Tiling
 from core_sdk import conformance
@@ -136,8 +136,8 @@ def test_the_conformance_suite_passes_in_the_interpreter(arch):
 def device_array(host, released):
     """An array that claims to be on GPU 0. Nothing here reads through its pointer but `fetch`."""
 
-    def fetch(array, pointer):
-        ctypes.memmove(array.ctypes.data, pointer, array.nbytes)
+    def fetch(pointer):
+        return np.frombuffer(ctypes.string_at(pointer, host.nbytes), host.dtype).reshape(host.shape)
 
     spec = cc.TensorSpec("x", host.shape, cc.DType(host.dtype.name))
     return spec, dlpack.DeviceArray(spec, host.ctypes.data, 0, fetch, released.append)
@@ -168,3 +168,12 @@ def test_only_fitting_device_arrays_are_adopted():
     ]:
         with pytest.raises(cc.InputError, match=problem):
             dlpack.adopt(wanted, array, gpu)
+
+
+def test_a_result_takes_anothers_memory_only_when_no_view_of_that_is_left():
+    results = transfers.Results(cc.TensorSpec("y", (4, 6), cc.DType.BFLOAT16))
+    view = results.new().T[0].view(np.uint16)
+    address, second = view.ctypes.data, results.new()
+    assert second.flags.writeable and not np.shares_memory(view, second)
+    del view
+    assert results.new().ctypes.data == address

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -141,7 +140,7 @@ class CudaCodegen(cc.Codegen):
     def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         machine, arch = target.machine, architecture(target.machine)
         flags = (f"-arch={arch}{'a' * ('wgmma' in machine.features)}", "-fmad=false", "-w", "-minimal")
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(cc.usable_cores()) as pool:
             jobs = {
                 f"{kernel.name}.cubin": pool.submit(cubin, kernel.name, self.source(kernel, target), flags)
                 for kernel in kernels

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -11,7 +10,6 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver as api
 
 import core_compiler as cc
@@ -23,11 +21,10 @@ from .driver import Gpu, call, gpu
 from .graphs import Loaded
 from .intrinsics import CHUNK
 from .target import capability
+from .transfers import LARGE, Results, porters
 
 _BINDINGS = 16
 """How many graphs are made for addresses that callers keep using."""
-_PINNED = 1 << 20
-"""Results of up to this many bytes come through pinned memory. The driver copies larger ones faster."""
 _TIMED_STEPS = 32
 """A shorter plan is timed several times over, since an event takes longer than a small kernel."""
 
@@ -65,13 +62,14 @@ class CudaExecutable(cc.Executable):
 
     def __init__(self, gpu: Gpu, program: cc.Program) -> None:
         self._gpu, self._plan = gpu, program.plan
-        self._lock = threading.Lock()
+        self._lock = cc.Lock()
         self._loaded = loaded = Loaded(gpu)
         weakref.finalize(self, loaded.free).atexit = False
         plan = program.plan
         self._results = plan.outputs[: len(plan.outputs) - len(plan.checks)]
         self._spare: list[list[tuple[int, set[int]]]] = [[] for _ in self._results]
         """For each result: memory that callers have dropped, and the streams that used it."""
+        self._arrays = [Results(spec) for spec in self._results]
         self._bound: dict[tuple[int, ...], Any] = {}
         self._seen: deque[tuple[int, ...]] = deque(maxlen=_BINDINGS)
         with gpu:
@@ -79,7 +77,7 @@ class CudaExecutable(cc.Executable):
             self._inputs = [loaded.allocate(spec.nbytes) for spec in plan.inputs]
             self._outputs = [loaded.allocate(spec.nbytes) for spec in self._results]
             count = len(self._results)
-            loaded.pin({n: x for n, x in enumerate(plan.outputs) if x.nbytes <= _PINNED or n >= count})
+            loaded.pin({n: x for n, x in enumerate(plan.outputs) if x.nbytes < LARGE or n >= count})
             # The kernels write the checks straight to the host.
             self._checks = [loaded.views[n].ctypes.data for n in range(count, len(plan.outputs))]
             self._graph = loaded.capture(plan.steps, self._inputs, self._outputs + self._checks)
@@ -98,14 +96,11 @@ class CudaExecutable(cc.Executable):
         stream, pinned = self._loaded.stream, self._loaded.views
         self._sources(inputs, stream)
         call(api.cuGraphLaunch, self._graph, stream)
-        arrays = [
-            pinned[n] if n in pinned else np.empty(spec.shape, spec.dtype.numpy)
-            for n, spec in enumerate(self._results)
-        ]
-        for array, pointer in zip(arrays, self._outputs, strict=True):
-            call(api.cuMemcpyDtoHAsync, array.ctypes.data, pointer, array.nbytes, stream)
+        for n, pointer in enumerate(self._outputs):
+            if n in pinned:
+                call(api.cuMemcpyDtoHAsync, pinned[n].ctypes.data, pointer, pinned[n].nbytes, stream)
         call(api.cuStreamSynchronize, stream)
-        return [array.copy() if n in pinned else array for n, array in enumerate(arrays)]
+        return [pinned[n].copy() if n in pinned else self._fetched(n, x) for n, x in enumerate(self._outputs)]
 
     def _run_resident(self, inputs: Sequence[cc.Array | Resident], streams: list[int]) -> list[Any]:
         stream = streams[0]
@@ -127,7 +122,9 @@ class CudaExecutable(cc.Executable):
         """Where the inputs are on the GPU, once `stream` has done what is queued."""
         pointers = []
         for x, place in zip(inputs, self._inputs, strict=True):
-            if not isinstance(x, Resident):
+            if not isinstance(x, Resident) and x.nbytes >= LARGE:
+                porters(self._gpu).upload(place, x)
+            elif not isinstance(x, Resident):
                 call(api.cuMemcpyHtoDAsync, place, x.ctypes.data, x.nbytes, stream)
             pointers.append(x.pointer if isinstance(x, Resident) else place)
         return pointers
@@ -147,14 +144,20 @@ class CudaExecutable(cc.Executable):
         if users - {stream}:
             call(api.cuCtxSynchronize)
         release = partial(self._release, number, pointer)
-        return DeviceArray(spec, pointer, self._gpu.number, self._fetch, release)
+        return DeviceArray(spec, pointer, self._gpu.number, partial(self._fetched, number), release)
 
     def _release(self, number: int, pointer: int, users: set[int]) -> None:
         self._spare[number].append((pointer, users))
 
-    def _fetch(self, array: cc.Array, pointer: int) -> None:
-        with self._gpu:
-            call(api.cuMemcpyDtoH, array.ctypes.data, pointer, array.nbytes)
+    def _fetched(self, number: int, pointer: int) -> cc.Array:
+        """A copy on the host of a finished result."""
+        with self._gpu, self._lock:
+            array = self._arrays[number].new()
+            if array.nbytes >= LARGE:
+                porters(self._gpu).download(array, pointer)
+            else:
+                call(api.cuMemcpyDtoH, array.ctypes.data, pointer, array.nbytes)
+        return array
 
     def time(self, inputs: Sequence[cc.Array], repeats: int) -> list[float]:
         copies = max(_TIMED_STEPS // max(len(self._plan.steps), 1), 1)

@@ -128,7 +128,7 @@ class DeviceArray:
         spec: cc.TensorSpec,
         pointer: int,
         gpu: int,
-        fetch: Callable[[cc.Array, int], None],
+        fetch: Callable[[int], cc.Array],
         release: Callable[[set[int]], None],
     ) -> None:
         self.shape, self.dtype = spec.shape, spec.dtype.numpy
@@ -141,9 +141,7 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> cc.Array:
         if copy is False:
             raise ValueError("an array on the GPU cannot be viewed from the host without a copy")
-        array = np.empty(self.shape, self.dtype)
-        self._fetch(array, self.pointer)
-        return array.astype(dtype or self.dtype, copy=False)
+        return self._fetch(self.pointer).astype(dtype or self.dtype, copy=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, self._gpu

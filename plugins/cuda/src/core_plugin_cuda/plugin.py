@@ -6,7 +6,7 @@ import core_compiler as cc
 
 from .target import KIND
 
-CORE_API = (1, 1)
+CORE_API = (2, 2)
 
 
 @cc.hookimpl

@@ -70,6 +70,7 @@ def describe(options: CudaOptions) -> cc.Machine:
         l1_bytes=128 << 10,
         l2_bytes=32 << 20,
         max_threads=1024,
+        max_arguments=4000,  # Parameters may take 32,764 bytes.
         warp=32,
         shared_bytes=ARCHITECTURES[arch].shared_kib << 10,
     )

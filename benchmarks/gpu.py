@@ -4,7 +4,7 @@
     python benchmarks/gpu.py --large [product ...] [--peers eager graph reduce-overhead max-autotune]
 
 Both sides get the same network, with random weights, and inputs and outputs of the same types: PyTorch
-as a module whose batch norms are folded, and the target as that module's ONNX export. PyTorch is timed
+as a module whose batch norms are folded, and the target as its ONNX export with `precision=`. PyTorch is timed
 eagerly, as a replayed CUDA graph and under `torch.compile` with freezing; cuDNN is autotuned, TF32 is
 off, and half images are channels-last. Each figure is the median wall time from the call until the
 result is ready. Contenders are prepared in parallel, in processes of their own, and timed one at a
@@ -28,7 +28,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from large import LARGE
-from networks import FITTED, NETWORKS, build, export
+from networks import FITTED, NETWORKS, Narrowed, build, export, inputs_for
 
 import core_compiler as cc
 
@@ -86,11 +86,11 @@ def peers(names, network, inputs):
     return {name: partial(finished, run) for name, run in runs.items()}
 
 
-def ours(target, network, inputs):
+def ours(target, network, inputs, precision):
     """With arrays on the host, and on the GPU if the target can; and what times it by the GPU's clock."""
     with tempfile.TemporaryDirectory() as folder:
-        export(network, inputs, path := Path(folder, "model.onnx"))
-        module = cc.compile(path, target)
+        export(Narrowed(network, DTYPES[precision]).eval(), inputs, path := Path(folder, "model.onnx"))
+        module = cc.compile(path, target, precision=None if precision == "fp32" else precision)
     arrays = {
         spec.name: inputs[spec.name].cpu().view(torch.uint8).numpy().view(spec.dtype.numpy)
         for spec in module.inputs
@@ -104,14 +104,15 @@ def ours(target, network, inputs):
 def prepare(options, case, side):
     """A side's contenders, their errors, and for ours a function that gives further figures."""
     name, batch, precision = case
-    make, draw, *_ = (NETWORKS | LARGE)[name]
-    network = build(make).cuda().to(DTYPES[precision])
-    inputs = {key: torch.from_numpy(x).cuda() for key, x in draw(batch, np.random.default_rng(0)).items()}
-    inputs = converted(inputs, DTYPES[precision])
+    network, dtype = build(name, NETWORKS | LARGE).cuda(), DTYPES[precision]
+    arrays = inputs_for(name, batch, NETWORKS | LARGE)
+    inputs = converted({key: torch.from_numpy(x).cuda() for key, x in arrays.items()}, dtype)
     reference = copy.deepcopy(network).double()(*converted(inputs, torch.float64).values())
     torch.cuda.empty_cache()
     torch.backends.cudnn.benchmark = True
-    runs, *built = [peers(side, network, inputs)] if side else ours(options.target, network, inputs)
+    runs, *built = (
+        [peers(side, network.to(dtype), inputs)] if side else ours(options.target, network, inputs, precision)
+    )
     errors = {key: max(error(run(), reference) for _ in range(3)) for key, run in runs.items()}
     if not side and not all(x <= TOLERANCES[precision] for x in errors.values()):
         raise AssertionError(f"the result is wrong: {errors}")

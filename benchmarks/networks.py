@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 from models import WORDS, image, tokens
 
@@ -72,15 +73,31 @@ OTHERS = {
 NETWORKS = FITTED | OTHERS
 
 
-def build(make):
+def build(name, networks=NETWORKS):
     torch.manual_seed(0)
-    network = make().eval()
+    network = networks[name][0]().eval()
     for title, parameter in network.named_parameters():
         if title.endswith("bias") and not parameter.any():
             parameter.normal_(0, 0.02)
     return network
 
 
-def export(network, inputs, path, **options):
-    options |= {"opset_version": 17, "dynamo": False, "input_names": list(inputs)}
-    torch.onnx.export(network, tuple(inputs.values()), path, **options)
+def inputs_for(name, batch, networks=NETWORKS):
+    return networks[name][1](batch, np.random.default_rng(0))
+
+
+class Narrowed(torch.nn.Module):
+    """A float32 network whose inputs and result are of another float type."""
+
+    def __init__(self, network, dtype):
+        super().__init__()
+        self.network, self.dtype = network, dtype
+
+    def forward(self, *args):
+        return self.network(*(x.float() if x.is_floating_point() else x for x in args)).to(self.dtype)
+
+
+def export(network, inputs, path):
+    arguments = tuple(map(torch.as_tensor, inputs.values()))
+    options = {"opset_version": 17, "dynamo": False}
+    torch.onnx.export(network, arguments, path, input_names=list(inputs), **options)

@@ -20,6 +20,15 @@ def windowed(image, filters, window, dtype="float16"):
     return graph
 
 
+def channels_first():
+    graph = cc.Graph()
+    x = ops.transpose(graph.input("x", (2, 40, 12, 13), "float16"), axes=(0, 2, 3, 1))
+    weights = cc.constant(random_array(np.random.default_rng(1), (3, 3, 40, 64), "float16"))
+    y = ops.conv(x, weights, window=ops.Window.square(3, 1, 1))
+    graph.output("y", ops.cast(ops.transpose(y, axes=(0, 3, 1, 2)), dtype="float16"))
+    return graph
+
+
 def viewed(dtype="float16"):
     """Both operands are slices of one input, and the right one is transposed."""
     graph = cc.Graph()
@@ -69,6 +78,8 @@ CASES = {
     "matmul-shallow": _case(matmul, (900, 8), (8, 70), "float16"),
     "matmul-wide": _case(matmul, (2200, 16), (16, 600), "float16"),
     "matmul-inputs": _case(matmul, (2, 270, 136), (2, 136, 200), "float16", constant=False),
+    "matmul-unaligned": _case(matmul, (270, 75), (75, 64), "float16"),
+    "conv-channels-first": _case(channels_first),
     "matmul-views": _case(viewed),
     "matmul-int8": _case(matmul, (300, 400), (400, 96), "uint8"),
     "conv": _case(conv, (3, 11, 13, 72), 3, 96, "float16"),

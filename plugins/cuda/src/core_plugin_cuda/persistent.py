@@ -8,17 +8,19 @@ two `teams`, each of which stores its own tile while the other multiplies. The t
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
 
 import core_compiler as cc
-from core_compiler import DType, ceil_div, ir
-from core_compiler.ir import Builder, Expr
+from core_compiler import DType, ceil_div, ir, ops
+from core_compiler.ir import Builder, Expr, Tensor
 from core_sdk.algebra.contraction import Contraction
+from core_sdk.gpu.elementwise import staged
 
 from . import copier, rings, tensormaps
 from .epilogue import Epilogue, place
+from .intrinsics import CHUNK
 from .multipliers import Stage, Wgmma, WgmmaAsStored, warpgroup
 from .tensormaps import Source, Strided
 from .tiles import Team, only, pointer
@@ -54,37 +56,53 @@ class Operands(NamedTuple):
     """How the copier reads one batch's matrices. `right` is None for weights, which are packed."""
 
     left: Strided
-    window: cc.ops.Window | None
+    window: ops.Window | None
     right: Strided | None
-    transposed: bool
+    deep: bool
     """Whether the right operand's rows are steps of depth, and not the result's columns."""
 
     @classmethod
-    def of(cls, w: cc.Workload, c: Contraction, batch: Expr) -> Operands | None:
-        if "wgmma" not in w.target.machine.features or w.inputs[0].dtype is DType.FLOAT32:
-            return None
+    def of(cls, w: cc.Workload, x: Tensor, batch: Expr) -> Operands | None:
+        """`x` stands for the workload's first input."""
+        y = w.inputs[1]
+        c = Contraction.matmul(x, y) if w.op == "matmul" else Contraction.conv(x, y, **w.attrs)
         left, window, depth = None, None, c.total_depth
         if depth == c.depth[-1]:
             left = Strided.of((c.rows, depth), lambda m, r: c.left(batch, m, ir.unravel(r, c.depth)))
         if not left and w.op == "conv" and c.batch == 1 and not w.attrs["fill"]:
-            left, window = tensormaps.windows(w.inputs[0], w.attrs["window"]), w.attrs["window"]
-        if left and cc.is_constant(w.inputs[1]):
+            left, window = tensormaps.windows(x, w.attrs["window"]), w.attrs["window"]
+        if left and cc.is_constant(y):
             return cls(left, window, None, False)
         if not left or depth > c.depth[-1]:
             return None
         if right := Strided.of((c.columns, depth), lambda n, r: c.right(batch, ir.unravel(r, c.depth), n)):
             return cls(left, window, right, False)
         right = Strided.of((depth, c.columns), lambda r, n: c.right(batch, ir.unravel(r, c.depth), n))
-        return cls(left, window, right, True) if right and right.buffer.dtype.is_half else None
+        return cls(left, window, right, True) if right and y.dtype.is_half else None
+
+    @classmethod
+    def in_place(cls, w: cc.Workload) -> Operands | None:
+        return cls.of(w, w.inputs[0], *ir.counters([Contraction.of(w).batch]))
+
+
+def _restaged(x: Tensor, stage: Callable[[Tensor], Tensor]) -> Tensor:
+    """`x`, read from a copy whose rows are whole chunks."""
+    width, lanes = x.shape[-1], CHUNK // x.dtype.size
+    shape = (*x.shape[:-1], lanes * ceil_div(width, lanes))
+    copy = stage(cc.Compute(shape, lambda *i: only(i[-1] < width, x[i])))
+    return cc.Compute(x.shape, lambda *i: copy[i])
 
 
 def layouts(w: cc.Workload) -> Iterator[Layout]:
     """Those that can compute a workload, and are not mostly padding."""
     c, machine = Contraction.of(w), w.target.machine
-    if not (operands := Operands.of(w, c, *ir.counters([c.batch]))):
+    if "wgmma" not in machine.features or w.inputs[0].dtype is DType.FLOAT32:
+        return
+    copied = _restaged(w.inputs[0], lambda x: ir.Buffer("copy", x.shape, x.dtype, "global"))
+    if not (operands := Operands.in_place(w) or Operands.of(w, copied, *ir.counters([c.batch]))):
         return
     shapes = [(1, 2, 16), (1, 3, 16), (1, 2, 32), (2, 1, 16), (2, 1, 32), (2, 1, 48)]
-    widths = range(64, 257, 64 if operands.transposed else 32)
+    widths = range(64, 257, 64 if operands.deep else 32)
     for (teams, groups, warp_rows), columns, cluster in product(shapes, widths, (1, 2)):
         rows = 4 * groups * warp_rows
         stages = min((machine.shared_bytes - 1024) // ((rows + columns) * _STEP_BYTES), 8)
@@ -121,13 +139,15 @@ def contract(k: Builder, w: cc.Workload, layout: Layout) -> None:
     c, threads = Contraction.of(w), layout.team * layout.teams
     tiles = (c.batch, ceil_div(c.rows, layout.rows * layout.cluster), ceil_div(c.columns, layout.columns))
     clusters = min(math.prod(tiles), w.target.machine.cores // layout.cluster)
+    x = w.inputs[0] if Operands.in_place(w) else _restaged(w.inputs[0], lambda x: staged(k, x, w.target))
     for block, thread in k.grid(clusters * layout.cluster, threads, cluster=layout.cluster):
-        _Block(Team(k, thread, threads), w, c, layout, tiles).write(block, clusters)
+        _Block(Team(k, thread, threads), w, x, layout, tiles).write(block, clusters)
 
 
 class _Block:
-    def __init__(self, block: Team, w: cc.Workload, c: Contraction, t: Layout, tiles: cc.Shape) -> None:
-        self.k, self.block, self.w, self.c, self.t, self.tiles = block.k, block, w, c, t, tiles
+    def __init__(self, block: Team, w: cc.Workload, x: Tensor, t: Layout, tiles: cc.Shape) -> None:
+        self.k, self.block, self.w, self.x, self.t, self.tiles = block.k, block, w, x, t, tiles
+        self.c = c = Contraction.of(w)
         self.dtypes = w.inputs[0].dtype, w.inputs[1].dtype
         self.steps, self.depth = steps_of(c, self.dtypes[0]), _STEP_BYTES // self.dtypes[0].size
         self.lefts = self.k.shared((t.stages, t.rows * self.depth), self.dtypes[0])
@@ -160,12 +180,12 @@ class _Block:
 
     def _tile(self, first: Expr, rank: Expr, batch: Expr, top: Expr, across: Expr) -> None:
         k, c, t, ring, steps = self.k, self.c, self.t, self.ring, math.prod(self.steps)
-        operands = Operands.of(self.w, c, batch)
+        operands = Operands.of(self.w, self.x, batch)
         assert operands
         tiling = Tiling("wgmma", t.rows, t.columns, self.depth, t.warp_rows, t.columns, t.stages, 1, 1)
         run = min(max(16 // self.w.output.dtype.size, 2), 8)
         if operands.right:
-            unit: Wgmma = WgmmaAsStored(k, self.team.thread, tiling, self.dtypes, run, operands.transposed)
+            unit: Wgmma = WgmmaAsStored(k, self.team.thread, tiling, self.dtypes, run, operands.deep)
         else:
             unit = Wgmma(k, self.team.thread, tiling, self.dtypes, run)
         # Column by column, so that no column's bias is held for long.
@@ -201,7 +221,7 @@ class _Block:
         left.copy(k, self.lefts.address((stage, 0)), signal, top, part * self.depth, tap)
         to, asks = self.rights.address((stage, 0)), (number % t.cluster).eq(rank)
         if operands.right:
-            corner = (across * t.columns, part * self.depth)[:: -1 if operands.transposed else 1]
+            corner = (across * t.columns, part * self.depth)[:: -1 if operands.deep else 1]
             Source("right", operands.right, unit.right, t.cluster).copy(k, to, signal, *corner, asks=asks)
         else:
             packed = self._packed(unit)

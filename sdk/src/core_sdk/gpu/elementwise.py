@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import cast
 
 import core_compiler as cc
 from core_compiler import ceil_div, ir
@@ -102,3 +103,22 @@ def transpose(k: ir.Builder, w: cc.Workload, side: int, passes: int) -> None:
             i, j = tile_row * side + slow + n, tile_column * side + fast
             index = (*place, i, *ir.unravel(j, inner))
             w.store(k, index, square[slow + n, fast], (i < rows) & (j < columns))
+
+
+class _Copy:
+    """What these schedules ask of a workload, for a tensor that goes to a buffer as it is."""
+
+    def __init__(self, x: ir.Tensor, out: ir.Buffer, target: cc.Target) -> None:
+        self.definition, self.shape, self.dtype, self.out, self.target = x, x.shape, x.dtype, out, target
+
+    def store(self, k: ir.Builder, index: ir.Index, value: ir.Expr, mask: ir.Expr) -> None:
+        k.store(self.out, index, ir.masked(mask, value), mask)
+
+
+def staged(k: ir.Builder, x: ir.Tensor, target: cc.Target) -> ir.Buffer:
+    """Writes a kernel that copies a tensor to a new workspace."""
+    out = k.workspace(x.shape, x.dtype)
+    w = cast(cc.Workload, _Copy(x, out, target))
+    schedule = transpose if _split(w) else elementwise
+    schedule(k, w, **next(iter(schedule.space(w))))
+    return out

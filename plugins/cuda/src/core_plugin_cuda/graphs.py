@@ -121,7 +121,7 @@ def _encoded(
 ) -> Any:  # fmt: skip
     """A `TensorMap` of the buffer at `pointer`, as the copy engine reads it."""
     tensor = (
-        api.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"],
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
         len(shape),
         pointer + start * size,
         [api.cuuint64_t(n) for n in shape],
@@ -130,7 +130,7 @@ def _encoded(
     manner = (
         [api.cuuint32_t(n) for n in (1, *(steps or [1]), 1)],
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        api.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{width * size}B"],
+        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{width * size}B"),
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -92,7 +92,7 @@ def configurations(graph, target, count):
 
 def lower(graph, target, choice):
     lowering = cc.lower(graph, target, choose=lambda _: choice)
-    assert lowering.selections[-1].config == choice.config
+    assert lowering.selections[-1].config == choice.config, lowering.selections[-1].fates
     return lowering
 
 

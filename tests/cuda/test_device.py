@@ -127,9 +127,12 @@ def test_arrays_that_come_again_are_read_afresh(torch):
 
 def test_a_forked_child_raises_at_once_and_leaves_its_parent_working():
     def child(modules):
-        for run in (lambda: modules[0].run({"x": X}), doubling, lambda: np.asarray(modules[1])):
+        for module in (modules[0], doubling()):
             with pytest.raises(cc.DeviceError, match="forked"):
-                run()
+                module.run({"x": X})
+        with pytest.raises(cc.DeviceError, match="forked"):
+            np.asarray(modules[1])
+        del module
         modules.clear()
         gc.collect()
 

@@ -44,7 +44,7 @@ def refusal(w: cc.Workload) -> str | None:
 
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
     p = tiling.Problem.of(w)
-    timed = merge(costs.ranked(p, w.target.machine), persistent.ranked(w, p), key=lambda pair: pair[0])
+    timed = merge(costs.ranked(p, w.target.machine), persistent.ranked(w), key=lambda pair: pair[0])
     return costs.best(timed)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from operator import add
+from typing import Any
 
 import core_compiler as cc
 from core_compiler import DType, ceil_div, ir, ops
@@ -19,12 +20,14 @@ from core_compiler.ir import Builder, Expr, Index, Tensor
 from . import copier, intrinsics as cu, rings, tensorcores as tc
 from .copier import GROUP
 from .epilogue import Epilogue
-from .masks import Mask
+from .masks import Block, Mask
 from .multipliers import traded, unshuffled, warpgroup
 from .tensormaps import Source, Strided
 from .tiles import Swizzled, Team, pointer
 
 _LOG2E = math.log2(math.e)
+_SLACK = 5.0
+"""How far a row's scores may rise above their shift before it follows them, and the sums are rescaled."""
 
 
 def _view(x: Tensor, head: Index) -> Strided | None:
@@ -62,7 +65,15 @@ def space(w: cc.Workload) -> Iterator[cc.Config]:
                 * (steps * (keys + 24) + 64)
                 * (1 + 0.1 * (len(w.inputs) > 3) * (rows != keys))
             )
-            ranked += [(cost, {"groups": groups, "keys": keys, "stages": stages, "turns": t}) for t in (1, 0)]
+            even = len(w.inputs) < 4 or (1, 1, *w.inputs[3].shape)[-2] == 1
+            ranked += [
+                (cost, {"groups": groups, "keys": keys, "stages": stages, "cluster": c, "lazy": z, "held": h})
+                for c, z, h in product(
+                    (1, 2)[: 1 + even],
+                    (1, 0),
+                    (0, 1)[: 1 + (held + 32 + depth // 4 <= copier.registers(groups * GROUP)[0])],
+                )
+            ]
     yield from (config for _, config in sorted(ranked, key=lambda pair: pair[0]))
 
 
@@ -82,12 +93,27 @@ def _folded(combine: Callable[[Expr, Expr], Expr], values: Sequence[Expr]) -> Ex
     return combine(combine(a, b), combine(c, d))
 
 
-def attend(k: Builder, w: cc.Workload, groups: int, keys: int, stages: int, turns: int) -> None:
+def _either(k: Builder, condition: Expr) -> Iterator[bool]:
+    """A branch for each value that a condition may have."""
+    if isinstance(condition, ir.Const):
+        yield bool(condition.value)
+        return
+    with k.when(condition):
+        yield True
+    with k.otherwise():
+        yield False
+
+
+def attend(
+    k: Builder, w: cc.Workload, groups: int, keys: int, stages: int, cluster: int, lazy: int, held: int
+) -> None:
     mask = Mask(k, w, 64 * groups, keys)
-    total = math.prod(w.shape[:-2]) * ceil_div(w.shape[-2], 64 * groups)
-    blocks = min(total, w.target.machine.cores)
-    for block, thread in k.grid(blocks, groups * GROUP):
-        _Block(Team(k, thread, groups * GROUP), w, mask, stages, turns).write(block, blocks, total)
+    total = math.prod(w.shape[:-2]) * ceil_div(w.shape[-2], 64 * groups * cluster)
+    clusters = min(total, w.target.machine.cores // cluster)
+    for block, thread in k.grid(clusters * cluster, groups * GROUP, cluster=cluster):
+        b = _Block(Team(k, thread, groups * GROUP), w, mask, stages, block % cluster)
+        b.lazy, b.held = lazy, held
+        b.write(block // cluster, clusters, total)
 
 
 class _Operand:
@@ -103,7 +129,11 @@ class _Operand:
         stage, signal = self.ring.claim(number, self.layout.size * self.x.dtype.size)
         view, to = _view(self.x, head), self.memory.address((stage, 0))
         assert view
-        Source(self.name, view, self.layout).copy(self.k, to, signal, tile * self.layout.rows, 0)
+        blocks = self.ring.blocks
+        asks = (number % blocks).eq(self.rank % blocks)
+        Source(self.name, view, self.layout, blocks).copy(
+            self.k, to, signal, tile * self.layout.rows, 0, asks=asks
+        )
 
     def wait(self, number: Expr, row: Expr | int = 0) -> ir.Address:
         return pointer(self.memory, self.ring.wait(number) * self.layout.size + row * self.layout.width)
@@ -115,7 +145,8 @@ class _Operand:
 
 
 class _Block:
-    def __init__(self, team: Team, w: cc.Workload, mask: Mask, stages: int, turns: int) -> None:
+    def __init__(self, team: Team, w: cc.Workload, mask: Mask, stages: int, rank: Expr) -> None:
+        self.rank, self.cluster = rank, rank.hi + 1
         self.k, self.team, self.w, self.mask = team.k, team, w, mask
         self.rows, self.lane, self.dtype = team.size // 2, team.thread % 32, w.inputs[0].dtype
         self.keys = _Operand(team, "keys", w.inputs[1], mask.keys, stages)
@@ -125,10 +156,11 @@ class _Block:
         self.queries = _Operand(team, "queries", w.inputs[0], self.rows, min(fitting, 2))
         operands = self.queries, self.keys, self.values
         for operand in operands:
-            operand.ring = rings.Ring(team, operand.stages)
+            operand.ring = rings.Ring(team, operand.stages, 1 if operand is self.queries else self.cluster)
+            operand.rank = rank
         rings.begin(team, [operand.ring for operand in operands])
         self.group = warpgroup(self.k, team.thread)
-        self.turns = rings.Turns(self.k, self.group, team.size // GROUP) if turns else None
+        self.turns = rings.Turns(self.k, self.group, team.size // GROUP)
 
     def write(self, block: Expr, blocks: int, total: int) -> None:
         """Tiles are dealt forwards and backwards in turn, which evens out those that shrink."""
@@ -143,14 +175,18 @@ class _Block:
             first, stop = self.mask.span(self.head, self.tile)
             self._attend(turn, k.assume(done, 0, turn.hi * self.mask.steps), first, stop)
             k.set(done, done + stop - first)
+        for operand in (self.keys, self.values):
+            operand.ring.close(self.team, k.assume(done, 0, total * self.mask.steps))
 
     def _place(self, number: Expr) -> tuple[Index, Expr]:
         """A head's tiles run together, to share its keys. Uneven ones go last first, across some heads."""
-        heads, tiles = math.prod(self.w.shape[:-2]), ceil_div(self.w.shape[-2], self.rows)
+        heads, tiles = math.prod(self.w.shape[:-2]), ceil_div(self.w.shape[-2], self.rows * self.cluster)
         most = self.w.target.machine.cores // 4 if self.mask.is_uneven else 1
         together = max(n for n in range(1, max(most, 1) + 1) if heads % n == 0)
         section, tile, head = ir.unravel(number, (0, tiles, together))
-        return ir.unravel(section * together + head, self.w.shape[:-2]), tiles - 1 - tile
+        return ir.unravel(section * together + head, self.w.shape[:-2]), (
+            tiles - 1 - tile
+        ) * self.cluster + self.rank
 
     def _attend(self, turn: Expr, done: Expr, first: Expr, stop: Expr) -> None:
         """`done` is how many steps the block has taken before."""
@@ -166,30 +202,41 @@ class _Block:
         with copier.ahead(self.team):
             self.queries.copy(turn, self.head, self.tile)
             keys.copy(done, self.head, first)
-        plain = self.mask.is_plain(self.head, self.tile, first)
-        queries = self.queries.wait(turn, 64 * self.group)
+        block = self._block(first)
+        queries: Any = self.queries.wait(turn, 64 * self.group)
+        if self.held:
+            layout, row = self.queries.layout, self.team.thread // 32 % 4 * 16 + self.lane % 16
+            places = (layout.offset(row, d + self.lane // 16 * 8) for d in range(0, keys.x.shape[-1], 16))
+            queries = [
+                k.call(tc.load_matrices(self.dtype), pointer(queries.buffer, queries.index + at))
+                for at in places
+            ]
         self._score(queries, keys.wait(done))
         self._finish(self.scores, 0, keys, done)
-        self._weigh(first, plain)
+        if self.held:
+            self.queries.ring.release(turn)
+        self._weigh(block)
         weights = k.register(self._rounded())
         for step in k.range(first + 1, stop):
             now, before = number(step), number(step - 1)
             with copier.ahead(self.team):
                 keys.copy(now, self.head, step)
                 values.copy(before, self.head, step - 1)
-            plain, tile = self.mask.is_plain(self.head, self.tile, step), keys.wait(now)
-            if self.turns:
-                self.turns.take()
+            block, tile = self._block(step), keys.wait(now)
+            self.turns.take()
             self._score(queries, tile)
             self._gather(weights, values.wait(before))
-            if self.turns:
-                self.turns.give()
+            self.turns.give()
             self._finish(self.scores, 1, keys, now)
-            self._weigh(step, plain)
+            self._weigh(block)
             self._finish(self.sums, 0, values, before)
             k.set(weights, self._rounded())
-            k.set(self.sums, self.sums * self._by_row(self.fades))
-        self.queries.ring.release(turn)
+            with k.when(
+                k.call(cu.any_lane, self.fades[0].ne(1) | self.fades[1].ne(1)) if self.lazy else True
+            ):
+                k.set(self.sums, self.sums * self._by_row(self.fades))
+        if not self.held:
+            self.queries.ring.release(turn)
         last = number(stop - 1)
         with copier.ahead(self.team):
             values.copy(last, self.head, stop - 1)
@@ -205,8 +252,11 @@ class _Block:
         k, layout = self.k, self.keys.layout
         k.call(tc.begin_products)
         for d in range(0, self.keys.x.shape[-1], 16):
-            multiply = tc.wgmma(self.dtype, self.dtype, layout.rows, layout.span, fresh=not d)
-            operands = queries, self.queries.offset(0, d), keys, self.keys.offset(0, d)
+            multiply = tc.wgmma(
+                self.dtype, self.dtype, layout.rows, layout.span, fresh=not d, held=bool(self.held)
+            )
+            left = [queries[d // 16]] if self.held else [queries, self.queries.offset(0, d)]
+            operands = *left, keys, self.keys.offset(0, d)
             k.set(self.scores, k.call(multiply, self.scores, *operands))
         k.call(tc.commit_products)
 
@@ -231,45 +281,50 @@ class _Block:
         self._settle(register)
         operand.ring.release(number)
 
-    def _weigh(self, step: Expr, plain: Expr) -> None:
+    def _block(self, step: Expr) -> Block:
+        queries = [self._top() + self.lane // 4 + half for half in (0, 8)]
+        return self.mask.block(self.head, self.tile, step, queries, self.lane % 4)
+
+    def _pair(self, row: int, pair: int) -> Expr:
+        return ir.lanes_of(self.scores, 4 * pair + 2 * row, 2)
+
+    def _weigh(self, block: Block) -> None:
         """Turns the scores into weights."""
-        plain = plain & (self.w.attrs["scale"] > 0)
-        if isinstance(plain, ir.Const):
-            self._softmax(step, bool(plain.value))
-        else:
-            with self.k.when(plain):
-                self._softmax(step, True)
-            with self.k.otherwise():
-                self._softmax(step, False)
+        k, scale, pairs = self.k, self.w.attrs["scale"], range(self.scores.lanes // 4)
+        for is_biased in _either(k, block.is_biased | (scale <= 0)):
+            if is_biased:
+                rows = [
+                    [k.let(ir.fma(self._pair(i, j), scale, block.bias(i, j))) for j in pairs] for i in (0, 1)
+                ]
+            else:
+                for hides in _either(k, block.hides):
+                    if hides:
+                        kept = (
+                            ir.where(block.hidden(i, j), -math.inf, self._pair(i, j))
+                            for j in pairs
+                            for i in (0, 1)
+                        )
+                        k.set(self.scores, ir.join([ir.splat(pair, 2) for pair in kept]))
+                rows = [[self._pair(i, j) for j in pairs] for i in (0, 1)]
+            weights = [self._softmax(i, row, None if is_biased else scale) for i, row in enumerate(rows)]
+            k.set(self.scores, ir.join([x for j in pairs for row in weights for x in row[2 * j : 2 * j + 2]]))
         self._settle(self.scores)
 
-    def _softmax(self, step: Expr, plain: bool) -> None:
-        """A `plain` score is scaled and shifted by one instruction. A bias may be too large for that."""
-        k, scale, rows = self.k, self.w.attrs["scale"], []
-        greatest = partial(k.call, cu.greatest)
-        for half, (peak, total, fade) in enumerate(zip(self.peaks, self.totals, self.fades, strict=True)):
-            pairs = [ir.lanes_of(self.scores, n + 2 * half, 2) for n in range(0, self.scores.lanes, 4)]
-            if not plain:
-                query = self._top() + self.lane // 4 + 8 * half
-                key = step * self.mask.keys + self.lane % 4 * 2 + ir.lane(2)
-                pairs = [
-                    k.let(self.mask.applied(pair, scale, self.head, query, key + 8 * n))
-                    for n, pair in enumerate(pairs)
-                ]
-            scores = [ir.lanes_of(pair, n) for pair in pairs for n in range(2)]
-            highest = greatest(peak, across(k, greatest, _folded(greatest, scores)) * (scale if plain else 1))
-            shift = k.let(ir.where(highest.eq(-math.inf), 0, highest))
-            powers = (
-                ir.fma(x, scale * _LOG2E, shift * -_LOG2E) if plain else (x - shift) * _LOG2E for x in scores
-            )
-            rows.append([k.call(cu.exp2, power) for power in powers])
-            k.set(fade, k.call(cu.exp2, (peak - shift) * _LOG2E))
-            k.set(peak, highest)
-            k.set(total, ir.fma(total, fade, _folded(add, rows[-1])))
-        k.set(
-            self.scores,
-            ir.join([x for n in range(0, len(rows[0]), 2) for row in rows for x in row[n : n + 2]]),
+    def _softmax(self, row: int, pairs: list[Expr], scale: float | None) -> list[Expr]:
+        """Scores with a `scale` to come take it with their shift. Biased ones may be too large for that."""
+        k, (peak, total, fade) = self.k, (x[row] for x in (self.peaks, self.totals, self.fades))
+        greatest, scores = partial(k.call, cu.greatest), [ir.lanes_of(x, n) for x in pairs for n in range(2)]
+        highest = k.let(across(k, greatest, _folded(greatest, scores)) * (scale or 1))
+        highest = k.let(ir.where(highest - peak > _SLACK * self.lazy, highest, peak))
+        shift = k.let(ir.where(highest.eq(-math.inf), 0, highest))
+        powers = (
+            ir.fma(x, scale * _LOG2E, shift * -_LOG2E) if scale else (x - shift) * _LOG2E for x in scores
         )
+        weights = [k.call(cu.exp2, power) for power in powers]
+        k.set(fade, k.call(cu.exp2, (peak - shift) * _LOG2E))
+        k.set(peak, highest)
+        k.set(total, ir.fma(total, fade, _folded(add, weights)))
+        return weights
 
     def _rounded(self) -> Expr:
         """The weights, which lie among the lanes as `wgmma` wants its left operand."""

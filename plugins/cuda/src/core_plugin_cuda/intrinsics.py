@@ -4,7 +4,7 @@ The meanings are synchronous: a copy has arrived when it is issued, so waiting m
 """
 
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -42,24 +42,34 @@ def intrinsic(
     return Intrinsic(name, "cuda", tuple(params), result, emit, meaning, declared, features, collective)
 
 
-shuffle_xor = intrinsic(
+by_warp = partial(intrinsic, collective=32)
+"""Also for what whole warps merely happen to do together, which the interpreter then runs faster."""
+
+shuffle_xor = by_warp(
     "shuffle_xor",
     ("float32", "int32"),
     "float32",
     "__shfl_xor_sync(0xffffffffu, $0, $1)",
     lambda values, masks: values[np.arange(32) ^ masks],
-    collective=32,
 )
 
-uniform = intrinsic("uniform", ("int32",), "int32", "__shfl_sync(0xffffffffu, $0, 0)", lambda x: x)
+any_lane = by_warp(
+    "any_lane",
+    ("bool",),
+    "bool",
+    "__any_sync(0xffffffffu, $0)",
+    lambda x: np.full(32, x.any()),
+)
+
+uniform = by_warp("uniform", ("int32",), "int32", "__shfl_sync(0xffffffffu, $0, 0)", lambda x: x)
 """A value that all of a warp's lanes agree on, where the compiler can see that they do."""
 
-exp2 = intrinsic(
+exp2 = by_warp(
     "exp2", ("float32",), "float32", 'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"($out) : "f"($0));', np.exp2
 )
 """Right to two units in the last place."""
 
-reciprocal = intrinsic(
+reciprocal = by_warp(
     "reciprocal",
     ("float32",),
     "float32",
@@ -68,7 +78,7 @@ reciprocal = intrinsic(
 )
 """Right to one."""
 
-greatest = intrinsic("greatest", ("float32", "float32"), "float32", "fmaxf($0, $1)", np.fmax)
+greatest = by_warp("greatest", ("float32", "float32"), "float32", "fmaxf($0, $1)", np.fmax)
 """One instruction, which passes over a NaN."""
 
 # Programmatic dependent launch

@@ -1,11 +1,14 @@
-"""Which blocks of attention's scores a bias hides, and which it leaves as they are.
+"""Which of attention's scores a bias hides, and which it leaves as they are.
 
-The compiler surveys a constant bias, and three small kernels any other.
+The compiler surveys a constant bias, and four small kernels any other. A kernel then skips the blocks
+of scores that are hidden, and loads the bias only for those that it does more to than hide some.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import core_compiler as cc
 from core_compiler import DType, ceil_div, ir, ops
@@ -14,6 +17,17 @@ from core_sdk.gpu.reductions import fill_stages
 
 _GAP = 6e4
 """A bias so far under its row's greatest hides a key. The least of any float type is, under 0."""
+_BITS = 16
+PLAIN, HIDING, BIASED = 0.0, 1.0, 2.0
+
+
+class Block(NamedTuple):
+    """Whether it only `hides` some scores, or `is_biased`; and which and how, for a thread's row and pair."""
+
+    hides: Expr
+    is_biased: Expr
+    hidden: Callable[[int, int], Expr]
+    bias: Callable[[int, int], Expr]
 
 
 def _without_repeats(x: Tensor) -> Tensor:
@@ -25,68 +39,93 @@ def _without_repeats(x: Tensor) -> Tensor:
 
 
 class Mask:
-    """A workload's bias, for tiles of `rows` queries that take steps of `keys` keys."""
+    """A workload's bias, for tiles of `rows` queries that take steps of `keys` keys.
+
+    Of each 8 keys, a thread has the pair that its place among four gives it.
+    """
 
     def __init__(self, k: Builder, w: cc.Workload, rows: int, keys: int) -> None:
         self.k, self.keys, self.length = k, keys, w.inputs[1].shape[-2]
         self.steps, self.queries = ceil_div(self.length, keys), w.shape[-2]
-        self.bias = _without_repeats(w.inputs[3]) if w.inputs[3:] else None
-        self.shares: Tensor | None = None
-        self.ends: cc.Compute | None = None
-        if self.bias and self.steps > 1:
-            if cc.is_constant(self.bias) or 4 * self.bias.size <= math.prod(w.shape[:-1]) * self.length:
-                self._survey((1, 1, *self.bias.shape)[:-1], rows)
-                assert self.ends
+        self.bias = bias = _without_repeats(w.inputs[3]) if w.inputs[3:] else None
+        self.is_surveyed = self.is_uneven = False
+        """The second says whether one head's tiles may take different numbers of steps."""
+        if bias and self.steps > 1:
+            if cc.is_constant(bias) or 4 * bias.size <= math.prod(w.shape[:-1]) * self.length:
+                self._survey((1, 1, *bias.shape)[:-1], rows)
                 fill_stages(k, self.ends, w.target.machine)
 
     def _survey(self, shape: cc.Shape, rows: int) -> None:
-        """A block's `shares` add 0 for a hidden score, 1 for one with no bias, and a half for any other."""
         (*leading, queries), rows, steps = shape, min(rows, shape[-1]), self.steps
         peaks = cc.Compute(shape, lambda *i: self._at(i), cc.Reduction("max", (self.length,)))
+        words = (ceil_div(self.keys, 4 * _BITS), 4)
 
-        def share(*index: Expr) -> Expr:
-            *head, tile, step, i, j = index
-            row, key = (*head, ir.minimum(tile * rows + i, queries - 1)), step * self.keys + j
+        def bit(*index: Expr) -> Expr:
+            """A thread's word has a bit for each hidden score, and above those, for each biased one."""
+            *row, step, word, member, n = index
+            own = (word * _BITS + n) // 2 * 8 + member * 2 + n % 2
+            key = step * self.keys + own
             bias = ir.masked(key < self.length, self._at((*row, key)))
             hidden = (key >= self.length) | (bias < peaks[row] - _GAP)
-            return ir.where(hidden, 0.0, ir.where(bias.eq(0), 1.0, 0.5))
+            found = ir.where(hidden, ir.const(1, DType.UINT32), bias.ne(0).cast(DType.UINT32) << _BITS)
+            return ir.where(own < self.keys, found << n.cast(DType.UINT32), 0)
+
+        def kind(*index: Expr) -> Expr:
+            """A block's kind, and whether it shows anything."""
+            *head, tile, step, shows, i, word, member = index
+            bits = self.bits[(*head, ir.minimum(tile * rows + i, queries - 1), step, word, member)]
+            count = ir.minimum(self.keys // 4 - word * _BITS, _BITS).cast(DType.UINT32)
+            found = ir.where((bits >> _BITS).ne(0), BIASED, ir.where(bits.ne(0), HIDING, PLAIN))
+            return ir.where(
+                shows.eq(1), (bits + 1).ne(ir.const(1, DType.UINT32) << count).cast("float32"), found
+            )
 
         def end(*index: Expr) -> Expr:
             *tile, last, step = index
             found = ir.where(last.eq(1), step + 1, steps - step)
-            return ir.where(shares[(*tile, step)] > 0, found, 0).cast(DType.FLOAT32)
+            return ir.where(self.kinds[(*tile, step, 1)] > 0, found, 0).cast(DType.FLOAT32)
 
         tiles = (*leading, ceil_div(queries, rows))
-        self.shares = shares = cc.Compute((*tiles, steps), share, cc.Reduction("sum", (rows, self.keys)))
-        self.ends, self.whole = cc.Compute((*tiles, 2), end, cc.Reduction("max", (steps,))), rows * self.keys
+        self.bits = cc.Compute((*shape, steps, *words), bit, cc.Reduction("sum", (_BITS,)))
+        self.kinds = cc.Compute((*tiles, steps, 2), kind, cc.Reduction("max", (rows, *words)))
+        self.ends = cc.Compute((*tiles, 2), end, cc.Reduction("max", (steps,)))
+        self.is_surveyed, self.is_uneven = True, tiles[-1] > 1
 
     def _at(self, index: Index) -> Expr:
         assert self.bias
         return self.bias[ops.broadcast_index(index, self.bias.shape)]
 
-    @staticmethod
-    def _of(table: Tensor, head: Index, tile: Expr, last: Expr | int) -> Expr:
-        return table[(*ops.broadcast_index((*ir.as_index((0, 0)), *head, tile), table.shape[:-1]), last)]
-
-    @property
-    def is_uneven(self) -> bool:
-        """Whether one head's tiles may take different numbers of steps."""
-        return self.ends is not None and self.ends.shape[-2] > 1
+    def _read(self, table: Tensor, *index: Expr | int) -> Expr:
+        return self.k.let(table[ops.broadcast_index(ir.as_index((0, 0, *index)), table.shape)])
 
     def span(self, head: Index, tile: Expr) -> Index:
         """A tile's first step, and the one after its last. It has at least one."""
-        if not self.ends:
+        if not self.is_surveyed:
             return ir.as_index((0, self.steps))
-        left, stop = (self._of(self.ends, head, tile, n).cast(DType.INT32) for n in range(2))
+        left, stop = (self._read(self.ends, *head, tile, n).cast(DType.INT32) for n in range(2))
         return self.k.assume(self.steps - left, 0, self.steps - 1), self.k.assume(stop, 1, self.steps)
 
-    def is_plain(self, head: Index, tile: Expr, step: Expr) -> Expr:
-        """Whether all of a step's keys exist, and have no bias."""
-        if self.shares:
-            return self.k.let(self._of(self.shares, head, tile, step)).eq(self.whole)
-        return ir.as_expr(False) if self.bias else (step + 1) * self.keys <= self.length
+    def block(self, head: Index, tile: Expr, step: Expr, queries: Sequence[Expr], member: Expr) -> Block:
+        """What a thread with some `queries` needs to know of a step."""
+        first = step * self.keys + member * 2 + ir.lane(2)
+        keys = [first + start for start in range(0, self.keys, 8)]
+        rows = [(*head, ir.minimum(query, self.queries - 1)) for query in queries]
 
-    def applied(self, score: Expr, scale: float, head: Index, query: Expr, key: Expr) -> Expr:
-        index = (*head, ir.minimum(query, self.queries - 1), key)
-        bias = ir.masked(key < self.length, self._at(index)) if self.bias else 0.0
-        return ir.where(key < self.length, ir.fma(score, scale, bias), -math.inf)
+        def bias(row: int, pair: int) -> Expr:
+            key = keys[pair]
+            found = self._at((*rows[row], key)) if self.bias else ir.as_expr(0.0)
+            return ir.guard(key < self.length, found, -math.inf)
+
+        if not self.is_surveyed:
+            cut = ir.as_expr(False) if self.bias else (step + 1) * self.keys > self.length
+            return Block(cut, ir.as_expr(bool(self.bias)), lambda _, pair: keys[pair] >= self.length, bias)
+        kind = self._read(self.kinds, *head, tile, step, 0)
+        words = [
+            [self._read(self.bits, *row, step, n, member) for n in range(self.bits.shape[-2])] for row in rows
+        ]
+
+        def hidden(row: int, pair: int) -> Expr:
+            word, bit = divmod(2 * pair, _BITS)
+            return ir.join([(words[row][word] & 1 << bit + n).ne(0) for n in range(2)])
+
+        return Block(kind.eq(HIDING), kind.eq(BIASED), hidden, bias)

@@ -107,26 +107,92 @@ def layouts(w: cc.Workload) -> Iterator[Layout]:
         rows = 4 * groups * warp_rows
         stages = min((machine.shared_bytes - 1024) // ((rows + columns) * _STEP_BYTES), 8)
         layout = Layout(rows, columns, warp_rows, stages, teams, cluster)
-        fits = layout.spare >= 32 and cluster <= machine.cores
+        # The assembler wants one instruction's sums to fit the registers that a thread starts with.
+        fits = layout.spare >= 32 and (groups < 3 or columns <= 192) and cluster <= machine.cores
         if fits and (cluster - 1) * rows < c.rows and columns < c.columns + 64:
             yield layout
 
 
-def microseconds(t: Layout, w: cc.Workload, p: Problem) -> float:
+class Costs(NamedTuple):
+    """In nanoseconds on one multiprocessor, fitted as `costs.Costs` are."""
+
+    launch: float = 572
+    cluster: float = 1820
+    coupled: float = 20
+    """For each step of a cluster's blocks, which wait for each other."""
+    product: float = 18.6
+    """Of a step, for a thousand sums. Narrow instructions add `narrow`, as a reciprocal."""
+    narrow: float = 0.429
+    left: float = 1.24
+    """For a step's row to arrive. Then what a window adds, and the same for a column."""
+    windowed: float = 0.0869
+    right: float = 0.669
+    end: float = 565
+    """For a team to store its tile."""
+    result: float = 12.4
+    """For a thousand bytes of results. Then for as many of other operands, and a thousand operations."""
+    operand: float = 7.35
+    operation: float = 4.76
+    cramped: float = 7.06
+    """What operands add when few registers are spare, as a reciprocal."""
+    shared: float = 0.699
+    """The share of those that is left when several warpgroups store together."""
+    memory: float = 32.5
+    overlap: float = 2.42
+
+
+COSTS = Costs()
+
+
+class _Work(NamedTuple):
+    problem: Problem
+    steps: int
+    stored: int
+    """The bytes in an element of the result."""
+    operations: int
+    """Roughly, that the fused ops take for each element."""
+    copied: float
+    """The thousands of bytes that are restaged."""
+
+    @classmethod
+    def of(cls, w: cc.Workload) -> _Work:
+        _, final = w.finish(ir.counters(w.shape), ir.Var("sum", w.dtype))
+        names = [x.op for x in ir.walk(final) if isinstance(x, ir.Apply) and x.dtype is not DType.INDEX]
+        operations = sum(8 if name in ir.MATH_FUNCTIONS else 1 for name in names)
+        steps = math.prod(steps_of(Contraction.of(w), w.inputs[0].dtype))
+        copied = 0 if Operands.in_place(w) else w.inputs[0].nbytes / 1000
+        return cls(Problem.of(w), steps, w.output.dtype.size, operations, copied)
+
+
+def microseconds(t: Layout, work: _Work, cores: int, c: Costs = COSTS) -> float:
     """An estimate that compares with `costs.microseconds`."""
-    c, cores = Contraction.of(w), w.target.machine.cores
-    tiles = c.batch * ceil_div(c.rows, t.rows * t.cluster) * ceil_div(c.columns, t.columns)
-    turns, steps = ceil_div(tiles, cores // t.cluster), math.prod(steps_of(c, w.inputs[0].dtype))
-    area = t.rows * t.columns / 1000
-    step = (area * 18) ** 3 + ((t.rows + t.columns / t.cluster) * 1.0) ** 3
-    loop, end = steps * step ** (1 / 3), 300 + area * p.traffic * 30
-    return (
-        3000 + (turns * (loop + end) if t.teams == 1 else turns * max(loop, (loop + end) / 2) + end)
-    ) / 1000
+    p, area = work.problem, t.rows * t.columns / 1000
+
+    def overlapped(*times: float) -> float:
+        return float(sum(time**c.overlap for time in times) ** (1 / c.overlap))
+
+    tiles = p.batch * ceil_div(p.rows, t.rows * t.cluster) * ceil_div(p.columns, t.columns)
+    turns = ceil_div(tiles, cores // t.cluster)
+    loads = t.rows * (c.left + c.windowed * (p.taps > 1)) + t.columns * c.right / t.cluster
+    loop = work.steps * overlapped(area * c.product * (1 + c.narrow / t.columns), loads, c.coupled * (t.cluster > 1))
+    operands = (p.traffic - work.stored) * c.operand * (1 + c.cramped * 64 / t.spare)
+    each = work.stored * c.result + operands + work.operations * c.operation
+    end = c.end + area * each * (c.shared if t.teams == 1 else 1)
+    running = turns * (loop + end)
+    if t.teams > 1:
+        running = loop + end + overlapped((turns - 1) * loop, (turns - 1) * (loop + end) / 2)
+    touched = (p.rows * p.depth / p.taps + p.depth * p.columns) * p.size + p.rows * p.columns * p.traffic
+    running = overlapped(running, p.batch * touched / 1000 / cores * c.memory)
+    restaging = c.launch * (work.copied > 0) + 2.5 * work.copied / cores * c.memory
+    return (c.launch + c.cluster * (t.cluster > 1) + running + restaging) / 1000
 
 
-def ranked(w: cc.Workload, p: Problem) -> list[tuple[float, cc.Config]]:
-    timed = [(microseconds(t, w, p), {"unit": UNIT, **t._asdict()}) for t in layouts(w)]
+def ranked(w: cc.Workload) -> list[tuple[float, cc.Config]]:
+    """The layouts, each after its microseconds by the model, the fastest first."""
+    if not (found := list(layouts(w))):
+        return []
+    work, cores = _Work.of(w), w.target.machine.cores
+    timed = [(microseconds(t, work, cores), {"unit": UNIT, **t._asdict()}) for t in found]
     return sorted(timed, key=lambda pair: pair[0])
 
 
@@ -142,6 +208,14 @@ def contract(k: Builder, w: cc.Workload, layout: Layout) -> None:
     x = w.inputs[0] if Operands.in_place(w) else _restaged(w.inputs[0], lambda x: staged(k, x, w.target))
     for block, thread in k.grid(clusters * layout.cluster, threads, cluster=layout.cluster):
         _Block(Team(k, thread, threads), w, x, layout, tiles).write(block, clusters)
+
+
+def _start(tile: Expr, size: int, extent: int, multiple: int = 1) -> Expr:
+    """Where a tile starts. The last overlaps the one before if it can, so that no store needs a mask."""
+    if extent < size or extent % multiple:
+        return tile * size
+    step = math.gcd(size, extent)
+    return ir.minimum(tile * (size // step), (extent - size) // step) * step
 
 
 class _Block:
@@ -165,7 +239,8 @@ class _Block:
         for turn in k.range(count):
             with k.when(own.eq(turn % t.teams)):
                 batch, down, across = self._place(turn * clusters + cluster)
-                self._tile(turn * steps, rank, batch, (down * t.cluster + rank) * t.rows, across)
+                top = _start(down * t.cluster + rank, t.rows, self.c.rows)
+                self._tile(turn * steps, rank, batch, top, across)
             k.call(copier.handover(self.block.size))
         self.ring.close(self.block, count * steps)
 
@@ -177,6 +252,9 @@ class _Block:
         tall = ir.minimum(height - top * band, band)
         down = k.assume(top * band + ir.binary("rem", number, tall), 0, height - 1)
         return batch, down, k.assume(ir.binary("div", number, tall), 0, width - 1)
+
+    def _left(self, across: Expr) -> Expr:
+        return _start(across, self.t.columns, self.c.columns, CHUNK // self.dtypes[1].size)
 
     def _tile(self, first: Expr, rank: Expr, batch: Expr, top: Expr, across: Expr) -> None:
         k, c, t, ring, steps = self.k, self.c, self.t, self.ring, math.prod(self.steps)
@@ -191,7 +269,7 @@ class _Block:
         # Column by column, so that no column's bias is held for long.
         parts = unit.parts()
         order = sorted(range(len(parts)), key=lambda n: ir.terms_of(parts[n].column)[1])
-        epilogue = Epilogue(k, self.w, (place(c, batch, top, across * t.columns, parts[n]) for n in order))
+        epilogue = Epilogue(k, self.w, (place(c, batch, top, self._left(across), parts[n]) for n in order))
         epilogue.fetch("input", t.spare - 32)
 
         if self.turns:
@@ -221,7 +299,7 @@ class _Block:
         left.copy(k, self.lefts.address((stage, 0)), signal, top, part * self.depth, tap)
         to, asks = self.rights.address((stage, 0)), (number % t.cluster).eq(rank)
         if operands.right:
-            corner = (across * t.columns, part * self.depth)[:: -1 if operands.deep else 1]
+            corner = (self._left(across), part * self.depth)[:: -1 if operands.deep else 1]
             Source("right", operands.right, unit.right, t.cluster).copy(k, to, signal, *corner, asks=asks)
         else:
             packed = self._packed(unit)
@@ -233,7 +311,7 @@ class _Block:
 
         def element(batch: Expr, across: Expr, step: Expr, offset: Expr) -> Expr:
             (*tap, part), (r, n) = ir.unravel(step, self.steps), unit.operand(*unit.right.index(offset))
-            r, n = part * self.depth + r, across * self.t.columns + n
+            r, n = part * self.depth + r, self._left(across) + n
             return only((r < c.depth[-1]) & (n < c.columns), c.right(batch, (*tap, r), n))
 
         return cc.Compute((c.batch, self.tiles[2], math.prod(self.steps), unit.right.size), element).stage

@@ -13,7 +13,7 @@ import numpy as np
 from core_compiler import Array, DType
 from core_compiler.ir import Intrinsic
 
-from .intrinsics import CHUNK, intrinsic, ordered, shared
+from .intrinsics import CHUNK, by_warp, intrinsic, ordered, shared
 
 DEPTH_BYTES = 32
 
@@ -60,7 +60,8 @@ def _fragment(words: Array, dtype: DType) -> Array:
 
 
 def _product(a: Array, b: Array, total: DType) -> Array:
-    return _spread(a.astype(total.numpy) @ b.astype(total.numpy).T)
+    """In float64, so that a sum does not depend on where in a tile it lies."""
+    return _spread(a.astype(np.float64) @ b.astype(np.float64).T).astype(total.numpy)
 
 
 @cache
@@ -75,14 +76,14 @@ def load_matrices(dtype: DType, transposed: bool = False) -> Intrinsic:
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_list(0, 4)}, [%4];"
     template = f'asm volatile("{text}" : {_operands("=r", "out", 4)} : {shared("$0")} : "memory");'
     name = f"load_matrices_{dtype}{'_transposed' * transposed}"
-    return intrinsic(name, (f"{dtype}*",), "uint32x4", template, meaning, collective=32)
+    return by_warp(name, (f"{dtype}*",), "uint32x4", template, meaning)
 
 
 @cache
 def pack(dtype: DType) -> Intrinsic:
     """Two floats, rounded to a half type, as one register of an operand."""
     text = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 %0, %2, %1;"
-    return intrinsic(
+    return by_warp(
         f"pack_{dtype}",
         ("float32x2",),
         "uint32",
@@ -106,7 +107,7 @@ def mma(a: DType, b: DType) -> Intrinsic:
     text = f"mma.sync.aligned.{shape}.row.col.{types} {_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(0, 4)};"  # noqa: E501
     template = _in_place(total, 4, text, f"{_operands('r', 1, 4)}, {_operands('r', 2, 2)}")
     params = (f"{total}x4", "uint32x4", "uint32x2")
-    return intrinsic(f"mma_{a}_{b}", params, f"{total}x4", template, meaning, collective=32)
+    return by_warp(f"mma_{a}_{b}", params, f"{total}x4", template, meaning)
 
 
 _DESCRIBE = """\
@@ -185,4 +186,4 @@ def await_products(pending: int) -> Intrinsic:
 def settle(total: DType, count: int) -> Intrinsic:
     """Its argument. It keeps the compiler from reading sums before the wait for them."""
     spelling, template = f"{total}x{count}", _in_place(total, count, "")
-    return intrinsic(f"settle_{spelling}", (spelling,), spelling, template, lambda sums: sums)
+    return by_warp(f"settle_{spelling}", (spelling,), spelling, template, lambda sums: sums)

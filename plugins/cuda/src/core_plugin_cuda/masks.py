@@ -95,8 +95,9 @@ class Mask:
         assert self.bias
         return self.bias[ops.broadcast_index(index, self.bias.shape)]
 
-    def _read(self, table: Tensor, *index: Expr | int) -> Expr:
-        return self.k.let(table[ops.broadcast_index(ir.as_index((0, 0, *index)), table.shape)])
+    def _read(self, table: Tensor, *index: Expr | int, when: Expr | bool = True) -> Expr:
+        value = table[ops.broadcast_index(ir.as_index((0, 0, *index)), table.shape)]
+        return self.k.let(ir.masked(ir.as_expr(when), value))
 
     def span(self, head: Index, tile: Expr) -> Index:
         """A tile's first step, and the one after its last. It has at least one."""
@@ -121,7 +122,11 @@ class Mask:
             return Block(cut, ir.as_expr(bool(self.bias)), lambda _, pair: keys[pair] >= self.length, bias)
         kind = self._read(self.kinds, *head, tile, step, 0)
         words = [
-            [self._read(self.bits, *row, step, n, member) for n in range(self.bits.shape[-2])] for row in rows
+            [
+                self._read(self.bits, *row, step, n, member, when=kind.eq(HIDING))
+                for n in range(self.bits.shape[-2])
+            ]
+            for row in rows
         ]
 
         def hidden(row: int, pair: int) -> Expr:

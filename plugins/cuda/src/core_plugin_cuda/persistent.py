@@ -116,29 +116,29 @@ def layouts(w: cc.Workload) -> Iterator[Layout]:
 class Costs(NamedTuple):
     """In nanoseconds on one multiprocessor, fitted as `costs.Costs` are."""
 
-    launch: float = 572
-    cluster: float = 1820
-    coupled: float = 20
+    launch: float = 1330
+    cluster: float = 325
+    coupled: float = 162
     """For each step of a cluster's blocks, which wait for each other."""
-    product: float = 18.6
+    product: float = 18.8
     """Of a step, for a thousand sums. Narrow instructions add `narrow`, as a reciprocal."""
-    narrow: float = 0.429
-    left: float = 1.24
+    narrow: float = 0.0758
+    left: float = 1.25
     """For a step's row to arrive. Then what a window adds, and the same for a column."""
-    windowed: float = 0.0869
-    right: float = 0.669
-    end: float = 565
+    windowed: float = 0.253
+    right: float = 0.591
+    end: float = 270
     """For a team to store its tile."""
-    result: float = 12.4
+    result: float = 28.9
     """For a thousand bytes of results. Then for as many of other operands, and a thousand operations."""
-    operand: float = 7.35
-    operation: float = 4.76
-    cramped: float = 7.06
+    operand: float = 16.2
+    operation: float = 4.72
+    cramped: float = 2.18
     """What operands add when few registers are spare, as a reciprocal."""
-    shared: float = 0.699
+    shared: float = 0.577
     """The share of those that is left when several warpgroups store together."""
-    memory: float = 32.5
-    overlap: float = 2.42
+    memory: float = 30.7
+    overlap: float = 2.8
 
 
 COSTS = Costs()
@@ -174,7 +174,9 @@ def microseconds(t: Layout, work: _Work, cores: int, c: Costs = COSTS) -> float:
     tiles = p.batch * ceil_div(p.rows, t.rows * t.cluster) * ceil_div(p.columns, t.columns)
     turns = ceil_div(tiles, cores // t.cluster)
     loads = t.rows * (c.left + c.windowed * (p.taps > 1)) + t.columns * c.right / t.cluster
-    loop = work.steps * overlapped(area * c.product * (1 + c.narrow / t.columns), loads, c.coupled * (t.cluster > 1))
+    loop = work.steps * overlapped(
+        area * c.product * (1 + c.narrow / t.columns), loads, c.coupled * (t.cluster > 1)
+    )
     operands = (p.traffic - work.stored) * c.operand * (1 + c.cramped * 64 / t.spare)
     each = work.stored * c.result + operands + work.operations * c.operation
     end = c.end + area * each * (c.shared if t.teams == 1 else 1)

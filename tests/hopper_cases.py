@@ -9,7 +9,7 @@ from support import random_array, random_inputs
 
 import core_compiler as cc
 from core_compiler import ops
-from core_plugin_cuda import flash, persistent
+from core_plugin_cuda import flash, layouts
 
 
 def windowed(image, filters, window, dtype="float16"):
@@ -113,7 +113,7 @@ def configurations(graph, target, count, seed=0):
     if w.op == "attention":
         configs = list(flash.space(w))
     else:
-        configs = [config for _, config in persistent.ranked(w)]
+        configs = [config for _, config in layouts.ranked(w)]
     sample = random.Random(seed).sample(configs, min(count, len(configs)))
     assert sample
     return [cc.Choice(selection.candidate.name, config) for config in sample]

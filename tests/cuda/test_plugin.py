@@ -136,11 +136,11 @@ def test_the_conformance_suite_passes_in_the_interpreter(arch):
 def device_array(host, released):
     """An array that claims to be on GPU 0. Nothing here reads through its pointer but `fetch`."""
 
-    def fetch(pointer):
-        return np.frombuffer(ctypes.string_at(pointer, host.nbytes), host.dtype).reshape(host.shape)
+    def fetch(shape, pointer):
+        return np.frombuffer(ctypes.string_at(pointer, host.nbytes), host.dtype).reshape(shape)
 
     spec = cc.TensorSpec("x", host.shape, cc.DType(host.dtype.name))
-    return spec, dlpack.DeviceArray(spec, host.ctypes.data, 0, fetch, released.append)
+    return spec, dlpack.DeviceArray(spec.shape, spec.dtype, host.ctypes.data, 0, fetch, released.append)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "bool"])
@@ -171,9 +171,9 @@ def test_only_fitting_device_arrays_are_adopted():
 
 
 def test_a_result_takes_anothers_memory_only_when_no_view_of_that_is_left():
-    results = transfers.Results(cc.TensorSpec("y", (4, 6), cc.DType.BFLOAT16))
-    view = results.new().T[0].view(np.uint16)
-    address, second = view.ctypes.data, results.new()
+    results = transfers.Results(cc.DType.BFLOAT16)
+    view = results.new((4, 6)).T[0].view(np.uint16)
+    address, second = view.ctypes.data, results.new((4, 6))
     assert second.flags.writeable and not np.shares_memory(view, second)
     del view
-    assert results.new().ctypes.data == address
+    assert results.new((4, 6)).ctypes.data == address

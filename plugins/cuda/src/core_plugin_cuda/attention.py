@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import chain
 from operator import add
@@ -12,6 +12,7 @@ import core_compiler as cc
 from core_compiler import DType, ceil_div, ir, ops
 from core_compiler.ir import Buffer, Builder, Expr, Index, Tensor
 from core_sdk.gpu.attention import greater
+from core_sdk.gpu.launches import between
 
 from . import flash, intrinsics as cu, tensorcores as tc
 from .epilogue import Epilogue
@@ -19,6 +20,9 @@ from .tiles import Swizzled, Team, only, pointer
 
 _WIDEST = 128
 """Of a head: its queries and its results are kept in registers."""
+_FEW = 32
+_MANY = 1 << 16
+"""Keys; and scores for each multiprocessor."""
 
 
 def refusal(w: cc.Workload) -> str | None:
@@ -31,16 +35,16 @@ def refusal(w: cc.Workload) -> str | None:
 def space(w: cc.Workload) -> Iterator[cc.Config]:
     if max(w.inputs[0].shape[-1], w.shape[-1]) > _WIDEST:
         return flash.space(w)
-    return chain(*[flash.space(w), _by_warp(w)][:: 1 if flash.is_large(w) else -1])
+    sizes = w.shape[-2], w.inputs[1].shape[-2]
+    return chain(*[flash.space(w), _by_warp(w, *sizes)][:: 1 if flash.is_large(w, *sizes) else -1])
 
 
-def _by_warp(w: cc.Workload) -> Iterator[cc.Config]:
+def _by_warp(w: cc.Workload, queries: int, length: int) -> Iterator[cc.Config]:
     """Few, even steps over the keys, and as many warps to a block as leave no multiprocessor idle."""
-    length, queries, heads = w.inputs[1].shape[-2], w.shape[-2], math.prod(w.shape[:-2])
 
     def cost(warps: int) -> tuple[bool, int, int]:
         blocks = ceil_div(queries, 16 * warps)
-        return heads * blocks < w.target.machine.cores // 2, abs(warps - 4), blocks
+        return math.prod(w.shape[:-2]) * blocks < w.target.machine.cores // 2, abs(warps - 4), blocks
 
     sizes = dict.fromkeys(16 * ceil_div(length, 16 * ceil_div(length, most)) for most in (128, 64, 32, 208))
     for keys in sizes:
@@ -48,23 +52,40 @@ def _by_warp(w: cc.Workload) -> Iterator[cc.Config]:
 
 
 @cc.schedule("attention.cuda", space)
-def attention(k: Builder, w: cc.Workload, *, keys: int, warps: int = 0, **layout: int) -> None:
-    if layout:
-        flash.attend(k, w, keys=keys, **layout)
+def attention(k: Builder, w: cc.Workload, **config: int) -> None:
+    """Where sizes are free, few keys get a kernel for short steps, and few scores one that starts quickly."""
+    live, length = w.live, w.live.inputs[1].shape[-2]
+    if max(w.inputs[0].shape[-1], w.shape[-1]) > _WIDEST:
+        flash.attend(k, w, **config)
         return
-    grid = (*w.shape[:-2], ceil_div(w.shape[-2], 16 * warps))
-    for block, thread in k.grid(math.prod(grid), 32 * warps):
+    rest = 1
+    if "groups" in config:
+        scores = math.prod(live.shape[:-1]) * length
+        runs = between(scores, _MANY * w.target.machine.cores) * between(live.shape[-2], 127)
+        runs = runs if cc.is_free(runs) else 1
+        flash.attend(k, w, **config, runs=runs)
+        rest, config = 1 - runs, dict(next(_by_warp(w, w.shape[-2], cc.bound(length))))
+    if cc.is_free(length) and cc.bound(length) > 2 * _FEW:
+        _attend(k, w, 2, _FEW, rest * (1 - between(length, 2 * _FEW)))
+        rest *= between(length, 2 * _FEW)
+    _attend(k, w, config["warps"], config["keys"], rest)
+
+
+def _attend(k: Builder, w: cc.Workload, warps: int, keys: int, runs: int) -> None:
+    operands = w.inputs if cc.is_free(*(x.shape[-1] for x in w.live.inputs[:3])) else w.live.inputs
+    grid = (*w.live.shape[:-2], ceil_div(w.live.shape[-2], 16 * warps))
+    for block, thread in k.grid(math.prod(grid) * runs, 32 * warps):
         *head, tile = ir.unravel(block, grid)
-        _Block(Team(k, thread, 32 * warps), w, tuple(head), tile * 16 * warps, keys).write()
+        _Block(Team(k, thread, 32 * warps), w, operands, tuple(head), tile * 16 * warps, keys).write()
 
 
 class _Block:
-    def __init__(self, team: Team, w: cc.Workload, head: Index, first: Expr, keys: int) -> None:
+    def __init__(self, team: Team, w: cc.Workload, operands: Sequence[Tensor], head: Index, first: Expr, keys: int) -> None:
         self.k, self.team, self.w, self.head, self.first = team.k, team, w, head, first
         self.lane, self.warp = team.thread % 32, team.thread // 32
-        self.dtype, self.keys, self.length = w.inputs[0].dtype, keys, w.inputs[1].shape[-2]
-        self.steps = ceil_div(self.length, keys)
-        self.stages = min(self.steps, 2)
+        self.dtype, self.keys, self.length = w.inputs[0].dtype, keys, operands[1].shape[-2]
+        self.operands, self.steps = operands, cc.greatest(ceil_div(self.length, keys), 1)
+        self.stages = min(cc.bound(self.steps), 2)
         self.layouts = [
             Swizzled(rows, 16 * ceil_div(x.shape[-1], 16), self.dtype)
             for rows, x in zip((team.size // 2, keys, keys), w.inputs, strict=False)
@@ -87,7 +108,7 @@ class _Block:
             biases = self._biases(columns)
             k.call(cu.await_copies(0))
             k.barrier()
-            if self.steps > 1:
+            if self.stages > 1:
                 with k.when(step + 1 < self.steps):
                     self._fetch_step(step + 1)
             products = self._products(step % self.stages)
@@ -104,7 +125,7 @@ class _Block:
                 k.set(peak, highest)
                 k.set(total, ir.fma(total, fade, reduce(lambda a, b: a + b, row)))
                 weights.append((fade, row))
-            if self.steps > 1:
+            if self.stages > 1:
                 for total in sums:
                     k.set(total, total * ir.join([fade for fade, _ in weights for _ in range(2)]))
             self._gather(step % self.stages, [row for _, row in weights], sums)
@@ -114,7 +135,7 @@ class _Block:
         return x[(*ops.broadcast_index(self.head, x.shape[:-2]), row, column)]
 
     def _fetch(self, operand: int, slot: Expr | int, first: Expr) -> None:
-        x, layout = self.w.inputs[operand], self.layouts[operand]
+        x, layout = self.operands[operand], self.layouts[operand]
 
         def element(row: Expr, column: Expr) -> Expr:
             inside = (first + row < x.shape[-2]) & (column < x.shape[-1])
@@ -129,9 +150,9 @@ class _Block:
 
     def _biases(self, columns: list[Expr]) -> list[list[Expr]]:
         """For each of the thread's two rows. One that both share is loaded ahead of the wait."""
-        if len(self.w.inputs) < 4:
+        if len(self.operands) < 4:
             return [[ir.as_expr(0.0)] * len(columns)] * 2
-        bias, found = self.w.inputs[3], []
+        bias, found = self.operands[3], []
         for row in self.rows:
             i = ir.minimum(row, self.w.shape[-2] - 1)
             places = [(j < self.length, ops.broadcast_index((*self.head, i, j), bias.shape)) for j in columns]

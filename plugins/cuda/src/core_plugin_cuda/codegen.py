@@ -13,14 +13,15 @@ import core_compiler as cc
 from core_compiler import DType, ir
 from core_sdk.cfamily import Dialect, Parameter, print_kernels
 
-from .copier import GROUP, has_copier, specialised
+from . import grids
+from .copier import GROUP, has_copier
 from .driver import call
 from .overlap import overlapped, shared_bytes
 from .target import architecture
 from .tensormaps import maps_of
 
 FORMAT = 2
-"""The version of an artifact's `info`. The first gave a kernel no `threads` and no `maps`."""
+"""The version of an artifact's `info`. The first gave a kernel only its `shared` bytes."""
 
 _PRELUDE = """\
 extern __shared__ __align__(1024) unsigned char block_memory[];
@@ -133,32 +134,32 @@ class CudaDialect(Dialect):
 
 
 class CudaCodegen(cc.Codegen):
-    def source(self, kernel: ir.Kernel, target: cc.Target) -> str:
-        final = specialised(kernel) if has_copier(kernel) else overlapped(kernel, target.machine)
-        return print_kernels([final], CudaDialect(kernel.params))
+    def source(self, kernel: ir.Kernel, target: cc.Target, given: Sequence[cc.Size] = ()) -> str:
+        return print_kernels([overlapped(kernel, target.machine, given)], CudaDialect(kernel.params))
 
     def build(self, kernels: Sequence[ir.Kernel], plan: cc.Plan, target: cc.Target) -> cc.Artifact:
         machine, arch = target.machine, architecture(target.machine)
         flags = (f"-arch={arch}{'a' * ('wgmma' in machine.features)}", "-fmad=false", "-w", "-minimal")
         with ThreadPoolExecutor(cc.usable_cores()) as pool:
             jobs = {
-                f"{kernel.name}.cubin": pool.submit(cubin, kernel.name, self.source(kernel, target), flags)
+                f"{kernel.name}.cubin": pool.submit(cubin, kernel.name, self.source(kernel, target, plan.given), flags)
                 for kernel in kernels
             }
         info = {
             "format": FORMAT,
             "arch": arch,
             "dependent_launch": "dependent_launch" in machine.features,
-            "kernels": {kernel.name: _launch(kernel, machine) for kernel in kernels},
+            "kernels": {kernel.name: _launch(kernel, machine, plan) for kernel in kernels},
         }
         return cc.Artifact({name: job.result() for name, job in jobs.items()}, info)
 
 
-def _launch(kernel: ir.Kernel, machine: cc.Machine) -> dict[str, Any]:
+def _launch(kernel: ir.Kernel, machine: cc.Machine, plan: cc.Plan) -> dict[str, Any]:
     """What the device must know of a kernel. Each of the `maps` follows its buffer's number."""
     return {
         "shared": shared_bytes(kernel, machine),
         "threads": kernel.threads + GROUP * has_copier(kernel),
+        "blocks": grids.formula(kernel, plan.given),
         "maps": [
             [kernel.params.index(buffer), found._asdict()] for buffer, found in maps_of(kernel).values()
         ],

@@ -12,6 +12,8 @@ import math
 from collections.abc import Iterator
 from functools import partial, reduce
 from heapq import merge
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import core_compiler as cc
@@ -19,12 +21,16 @@ from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr, Index
 from core_sdk.algebra.contraction import Contraction, is_depthwise
 from core_sdk.gpu import windows
+from core_sdk.gpu.launches import between, tiers
 
-from . import costs, intrinsics as cu, persistent, tensorcores, tiling
+from . import costs, intrinsics as cu, layouts, persistent, tensorcores, tiling
 from .epilogue import Epilogue, Part, Sink, place
 from .multipliers import MULTIPLIERS, Multiplier, Stage
 from .tiles import Layout, Team, only, pointer
 from .tiling import Tiling
+
+_BRIEF = 6.0
+"""A kernel of fewer microseconds gains more by starting beside the one before than by staying."""
 
 
 def refusal(w: cc.Workload) -> str | None:
@@ -42,33 +48,61 @@ def refusal(w: cc.Workload) -> str | None:
     return None
 
 
+def _ranked(w: cc.Workload, rows: int | None = None) -> Iterator[tuple[float, cc.Config]]:
+    """Both families by their models, for all the rows or for some."""
+    p, staying = tiling.Problem.of(w), layouts.ranked(w, rows)
+    passing = costs.ranked(p._replace(rows=rows or p.rows), w.target.machine)
+    first = next(passing)
+    operands = layouts.Operands.in_place(w) if staying else None
+    if first[0] < _BRIEF:
+        return chain([first], merge(passing, staying, key=itemgetter(0)))
+    gain = 0.9 if operands and not operands.deep else 0.5  # The others' threads would load single elements.
+    staying = [(time * gain, config) for time, config in staying]
+    return merge([first], passing, staying, key=itemgetter(0))
+
+
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
-    p = tiling.Problem.of(w)
-    timed = merge(costs.ranked(p, w.target.machine), persistent.ranked(w), key=lambda pair: pair[0])
-    return costs.best(timed)
+    return costs.best(_ranked(w))
 
 
-def _build(k: Builder, w: cc.Workload, unit: str, **config: Any) -> None:
-    if unit == persistent.UNIT:
-        persistent.contract(k, w, persistent.Layout(**config))
-    else:
-        contract(k, w.target.machine, Contraction.of(w), w, Tiling(unit, **config))
+def _build(k: Builder, w: cc.Workload, **config: Any) -> None:
+    """Free rows get a kernel for each tier. The configuration is that of the highest."""
+    machine, right, tiered = w.target.machine, layouts.shared_weights(w), layouts.has_free_rows(w)
+    make = Contraction.matmul if w.op == "matmul" else partial(Contraction.conv, **w.attrs)
+    c = make(w.live.inputs[0], right) if tiered else Contraction.of(w)
+    for most, runs in tiers(c.rows):
+        chosen = dict(config if most == cc.bound(c.rows) else next(_ranked(w, most))[1])
+        if chosen["unit"] == layouts.UNIT:
+            layout = layouts.Layout(*map(chosen.get, layouts.Layout._fields))
+            (outer, inner), height = persistent.row_runs(w), layout.rows * layout.cluster
+            is_dense = between(4 * inner - 3 * height * ceil_div(inner, height), -1) if math.prod(outer) != 1 else 1
+            persistent.contract(k, w, layout, right, runs * is_dense)
+            if not (runs := runs * (1 - is_dense)):
+                continue
+            chosen = dict(next(costs.ranked(tiling.Problem.of(w)._replace(rows=most), machine))[1])
+        contract(k, machine, c, w, Tiling(**chosen), most, runs, packs=not tiered)
 
 
-def contract(k: Builder, machine: cc.Machine, c: Contraction, sink: Sink, t: Tiling) -> None:
-    """Writes the kernel that computes a contraction."""
-    grid = (c.batch, ceil_div(c.rows, t.rows), ceil_div(c.columns, t.columns), t.split)
+def contract(
+    k: Builder, machine: cc.Machine, c: Contraction, sink: Sink, t: Tiling,
+    most: int | None = None, runs: int = 1, packs: bool = True,
+) -> None:  # fmt: skip
+    """Writes the kernel that computes a contraction, for a tier of its rows or for all.
+
+    If it `packs`, constant weights become the image of its own tiles.
+    """
+    grid = (c.batch, ceil_div(cc.least(c.rows, most or c.rows), t.rows), ceil_div(c.columns, t.columns), t.split)
     blocks = math.prod(grid)
-    share = int(tiling.share(blocks, t.split, machine))
+    share = int(tiling.share(cc.bound(blocks), t.split, machine))
     resident = min(int(t.resident), 2 * share)
     spare = min(65536 // (t.threads * resident), 255) - int(t.registers) + (40 if "mma" in t.unit else 8)
-    for block, thread in k.grid(blocks, t.threads, cluster=t.split, resident=resident, share=share):
-        _Block(Team(k, thread, t.threads), machine, c, sink, t, ir.unravel(block, grid)).write(spare)
+    for block, thread in k.grid(blocks * runs, t.threads, cluster=t.split, resident=resident, share=share):
+        _Block(Team(k, thread, t.threads), machine, c, sink, t, ir.unravel(block, grid), packs).write(spare)
 
 
 class _Block:
     def __init__(
-        self, team: Team, machine: cc.Machine, c: Contraction, sink: Sink, t: Tiling, place: Index
+        self, team: Team, machine: cc.Machine, c: Contraction, sink: Sink, t: Tiling, place: Index, packs: bool
     ) -> None:
         self.k, self.team, self.sink, self.c, self.t = team.k, team, sink, c, t
         self.batch, self.down, self.across, self.rank = place
@@ -83,8 +117,8 @@ class _Block:
         # The tiles come first, where they have the alignment that their swizzle needs.
         self.lefts = k.shared((self.stages * self.unit.left.size,), a.dtype)
         self.rights = k.shared((self.stages * self.unit.right.size,), b.dtype)
-        constant = all(x.buffer.scope == "constant" for x in ir.walk(b) if isinstance(x, ir.Load))
-        self.packed = self._pack() if constant else None
+        self.constant = cc.is_constant(cc.Compute((), lambda: b))
+        self.packed = self._pack() if self.constant and packs else None
         self.bulk = self.packed is not None and "bulk_copy" in machine.features
         self.signals = k.shared((self.stages + 1,), DType.UINT64)
         """One for each stage's bulk copy, and the last for the cluster's sums."""
@@ -141,11 +175,11 @@ class _Block:
                     k.call(cu.expect_bytes, self.signals.address(self.stages), nbytes)
         if t.split > 1:
             k.call(cu.join_cluster)
-        if self.packed is None:
+        if not self.constant:
             return
         for step in k.range(self.ahead):
             self._fetch_weights(step)
-        if self.bulk and self.steps > self.ahead:
+        if self.packed and self.bulk and self.steps > self.ahead:
             with k.when(self.team.thread.eq(0) & self.down.eq(0)):
                 nbytes = (self.steps - self.ahead) * self.unit.right.size * self.packed.dtype.size
                 rest = pointer(self.packed, self._weights(self.ahead))
@@ -156,23 +190,21 @@ class _Block:
             with self.k.when(step < self.steps):
                 step = self.k.assume(step, self.ahead, self.steps - 1)
                 self._fetch_inputs(step)
-                if self.packed is not None:
+                if self.constant:
                     self._fetch_weights(step)
         self.k.call(cu.commit_copies)
 
     def _fetch_inputs(self, step: Expr) -> None:
-        c, t, unit, slot = self.c, self.t, self.unit, step % self.stages
-        step = self.rank * self.steps + step
+        c, t, unit = self.c, self.t, self.unit
 
         def left(row: Expr, column: Expr) -> Expr:
-            m, r = self.down * t.rows + row, step * t.depth + column
+            m, r = self.down * t.rows + row, (self.rank * self.steps + step) * t.depth + column
             value = c.left(self.batch, m, ir.unravel(r, c.depth))
             return only((m < c.rows) & (r < c.total_depth), value)
 
-        self.team.fill(self.lefts, slot * unit.left.size, unit.left, left)
-        if self.packed is None:
-            right = partial(self._right, self.batch, self.across, step)
-            self.team.fill(self.rights, slot * unit.right.size, unit.right, right)
+        self.team.fill(self.lefts, step % self.stages * unit.left.size, unit.left, left)
+        if not self.constant:
+            self._fetch_weights(step)
 
     def _right(self, batch: Expr, across: Expr, step: Expr, row: Expr, column: Expr) -> Expr:
         c, (r, n) = self.c, self.unit.operand(row, column)
@@ -191,7 +223,10 @@ class _Block:
 
     def _fetch_weights(self, step: Expr) -> None:
         k, packed, size, slot = self.k, self.packed, self.unit.right.size, step % self.stages
-        assert packed is not None
+        if packed is None:
+            right = partial(self._right, self.batch, self.across, self.rank * self.steps + step)
+            self.team.fill(self.rights, slot * size, self.unit.right, right)
+            return
         if not self.bulk:
             whole, start = Layout(1, size, packed.dtype), self._weights(step)
             self.team.fill(self.rights, slot * size, whole, lambda _, i: packed.flat(start + i))

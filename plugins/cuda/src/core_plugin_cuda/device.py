@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import weakref
 from collections import deque
@@ -10,6 +11,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as api
 
 import core_compiler as cc
@@ -19,12 +21,15 @@ from .codegen import FORMAT
 from .dlpack import DeviceArray, Resident
 from .driver import Gpu, call, gpu
 from .graphs import Loaded
+from .grids import ALL, Grids
 from .intrinsics import CHUNK
 from .target import capability
 from .transfers import LARGE, Results, porters
 
 _BINDINGS = 16
-"""How many graphs are made for addresses that callers keep using."""
+"""How many graphs are made for addresses that callers keep using. Free sizes get sixteen times as many."""
+_PINNED = 1 << 20
+"""Results of up to this many bytes come through pinned memory of their own."""
 _TIMED_STEPS = 32
 """A shorter plan is timed several times over, since an event takes longer than a small kernel."""
 
@@ -58,101 +63,141 @@ class CudaExecutable(cc.Executable):
 
     One graph reads and writes fixed places, with copies in and out. When the same device arrays
     come again, as they do from a caching allocator, they get a graph that uses them where they are.
+    Free sizes choose among graphs that differ only in their `grids`.
     """
 
     def __init__(self, gpu: Gpu, program: cc.Program) -> None:
-        self._gpu, self._plan = gpu, program.plan
-        self._lock = cc.Lock()
+        self._gpu, self._plan, self._lock = gpu, program.plan, cc.Lock()
         self._loaded = loaded = Loaded(gpu)
         weakref.finalize(self, loaded.free).atexit = False
         plan = program.plan
         self._results = plan.outputs[: len(plan.outputs) - len(plan.checks)]
+        self._shapes = [spec.shape for spec in plan.outputs]
         self._spare: list[list[tuple[int, set[int]]]] = [[] for _ in self._results]
         """For each result: memory that callers have dropped, and the streams that used it."""
-        self._arrays = [Results(spec) for spec in self._results]
-        self._bound: dict[tuple[int, ...], Any] = {}
-        self._seen: deque[tuple[int, ...]] = deque(maxlen=_BINDINGS)
+        self._arrays = [Results(spec.dtype) for spec in self._results]
+        self._room = _BINDINGS * (16 if plan.given else 1)
+        self._fixed: dict[Grids, Any] = {}
+        self._bound: dict[tuple[object, ...], Any] = {}
+        self._seen: deque[tuple[object, ...]] = deque(maxlen=self._room)
+        self._sizes, self._grids = b"", ALL
+        """The sizes that the GPU holds, and what they call for."""
         with gpu:
             loaded.load(program)
             self._inputs = [loaded.allocate(spec.nbytes) for spec in plan.inputs]
             self._outputs = [loaded.allocate(spec.nbytes) for spec in self._results]
-            count = len(self._results)
-            loaded.pin({n: x for n, x in enumerate(plan.outputs) if x.nbytes < LARGE or n >= count})
+            loaded.pin([min(spec.nbytes, _PINNED) for spec in plan.outputs])
             # The kernels write the checks straight to the host.
-            self._checks = [loaded.views[n].ctypes.data for n in range(count, len(plan.outputs))]
-            self._graph = loaded.capture(plan.steps, self._inputs, self._outputs + self._checks)
+            self._checks = [view.ctypes.data for view in loaded.views[len(self._results) :]]
+            self._graph()
 
     def adopt(self, spec: cc.TensorSpec, value: object) -> Resident | None:
         return dlpack.adopt(spec, value, self._gpu.number)
 
     def run(self, inputs: Sequence[cc.Array | Resident]) -> list[Any]:
+        return self.run_live(self._plan, inputs, self._shapes)
+
+    def run_live(
+        self, plan: cc.Plan, inputs: Sequence[cc.Array | Resident], shapes: Sequence[cc.Shape]
+    ) -> list[Any]:
         streams = [x.stream for x in inputs if isinstance(x, Resident)]
         with self._gpu, self._lock:
-            results = self._run_resident(inputs, streams) if streams else self._run_from_host(inputs)
-            checks = range(len(results), len(self._plan.outputs))
-            return [*results, *(self._loaded.views[n].copy() for n in checks)]
+            results = self._run_resident(inputs, shapes, streams) if streams else self._run_host(inputs, shapes)
+            checks = self._loaded.views[len(results) :]
+            return [*results, *(np.array(view[0], bool) for view in checks)]
 
-    def _run_from_host(self, inputs: Sequence[cc.Array | Resident]) -> list[Any]:
-        stream, pinned = self._loaded.stream, self._loaded.views
+    def _run_host(self, inputs: Sequence[cc.Array | Resident], shapes: Sequence[cc.Shape]) -> list[Any]:
+        stream, pinned = self._loaded.stream, {}
         self._sources(inputs, stream)
-        call(api.cuGraphLaunch, self._graph, stream)
-        for n, pointer in enumerate(self._outputs):
-            if n in pinned:
-                call(api.cuMemcpyDtoHAsync, pinned[n].ctypes.data, pointer, pinned[n].nbytes, stream)
+        call(api.cuGraphLaunch, self._graph(), stream)
+        for n, (spec, shape, view) in enumerate(zip(self._results, shapes, self._loaded.views, strict=False)):
+            if (nbytes := math.prod(shape) * spec.dtype.size) <= view.size:
+                call(api.cuMemcpyDtoHAsync, view.ctypes.data, self._outputs[n], nbytes, stream)
+                pinned[n] = np.ndarray(shape, spec.dtype.numpy, view)
         call(api.cuStreamSynchronize, stream)
-        return [pinned[n].copy() if n in pinned else self._fetched(n, x) for n, x in enumerate(self._outputs)]
+        return [
+            pinned[n].copy() if n in pinned else self._fetched(n, shapes[n], pointer)
+            for n, pointer in enumerate(self._outputs)
+        ]
 
-    def _run_resident(self, inputs: Sequence[cc.Array | Resident], streams: list[int]) -> list[Any]:
+    def _run_resident(
+        self, inputs: Sequence[cc.Array | Resident], shapes: Sequence[cc.Shape], streams: list[int]
+    ) -> list[Any]:
         stream = streams[0]
         for other in set(streams) - {stream}:
             call(api.cuStreamSynchronize, other)
         sources = self._sources(inputs, stream)
-        results = [self._device_array(n, stream) for n in range(len(self._results))]
+        results: list[Any] = [self._device_array(n, shapes[n], stream) for n in range(len(self._results))]
         targets = [result.pointer for result in results]
         if (graph := self._binding(sources, targets)) is not None:
             call(api.cuGraphLaunch, graph, stream)
         else:
-            _copy(self._plan.inputs, sources, self._inputs, stream)
-            call(api.cuGraphLaunch, self._graph, stream)
-            _copy(self._results, self._outputs, targets, stream)
+            _copy(inputs, sources, self._inputs, stream)
+            call(api.cuGraphLaunch, self._graph(), stream)
+            _copy(results, self._outputs, targets, stream)
         call(api.cuStreamSynchronize, stream)
+        if self._plan.counted:
+            self._cut(results)
         return results
+
+    def _cut(self, results: list[Any]) -> None:
+        """Brings the counted sizes to the host, and gives the other results the shapes that follow."""
+        plan, first = self._plan, len(results) - len(self._plan.counted)
+        results[first:] = map(np.asarray, results[first:])
+        numbers = [*np.frombuffer(self._sizes, np.int32), *results[first:]]
+        values = {size.name: int(n) for size, n in zip(plan.given + plan.counted, numbers, strict=True)}
+        for spec, result in zip(self._results[:first], results, strict=False):
+            result.shape = cc.resolve(spec.sizes or spec.shape, values)
 
     def _sources(self, inputs: Sequence[cc.Array | Resident], stream: int) -> list[int]:
         """Where the inputs are on the GPU, once `stream` has done what is queued."""
-        pointers = []
-        for x, place in zip(inputs, self._inputs, strict=True):
-            if not isinstance(x, Resident) and x.nbytes >= LARGE:
-                porters(self._gpu).upload(place, x)
-            elif not isinstance(x, Resident):
-                call(api.cuMemcpyHtoDAsync, place, x.ctypes.data, x.nbytes, stream)
-            pointers.append(x.pointer if isinstance(x, Resident) else place)
+        pointers, given = list(self._inputs), inputs[-1] if self._plan.given else None
+        is_held = isinstance(given, np.ndarray) and given.tobytes() == self._sizes
+        if isinstance(given, np.ndarray) and not is_held:
+            self._sizes = b""
+        for n, x in enumerate(inputs[: len(inputs) - is_held]):
+            if isinstance(x, Resident):
+                pointers[n] = x.pointer
+            elif x.nbytes >= LARGE:
+                porters(self._gpu).upload(pointers[n], x)
+            else:
+                call(api.cuMemcpyHtoDAsync, pointers[n], x.ctypes.data, x.nbytes, stream)
+        if isinstance(given, np.ndarray) and not is_held:
+            self._grids, self._sizes = self._loaded.grids(tuple(given.tolist())), given.tobytes()
         return pointers
+
+    def _graph(self) -> Any:
+        """The graph for the fixed places and the present sizes."""
+        grids = self._grids if self._grids in self._fixed or len(self._fixed) < self._room else ALL
+        if grids not in self._fixed:
+            outputs = self._outputs + self._checks
+            self._fixed[grids] = self._loaded.capture(self._plan.steps, self._inputs, outputs, grids)
+        return self._fixed[grids]
 
     def _binding(self, sources: list[int], targets: list[int]) -> Any:
         """The graph for these addresses, if they have come before and suit the kernels' loads."""
-        key = (*sources, *targets)
-        if key not in self._bound and len(self._bound) < _BINDINGS:
-            if key in self._seen and not any(pointer % CHUNK for pointer in sources):
-                self._bound[key] = self._loaded.capture(self._plan.steps, sources, targets + self._checks)
+        key, steps = (self._grids, *sources, *targets), self._plan.steps
+        if key not in self._bound and len(self._bound) < self._room:
+            if key in self._seen and all(pointer and pointer % CHUNK == 0 for pointer in sources):
+                self._bound[key] = self._loaded.capture(steps, sources, targets + self._checks, self._grids)
             self._seen.append(key)
         return self._bound.get(key)
 
-    def _device_array(self, number: int, stream: int) -> DeviceArray:
+    def _device_array(self, number: int, shape: cc.Shape, stream: int) -> DeviceArray:
         spec, spare = self._results[number], self._spare[number]
         pointer, users = spare.pop() if spare else (self._loaded.allocate(spec.nbytes), set())
         if users - {stream}:
             call(api.cuCtxSynchronize)
-        release = partial(self._release, number, pointer)
-        return DeviceArray(spec, pointer, self._gpu.number, partial(self._fetched, number), release)
+        fetch, release = partial(self._fetched, number), partial(self._release, number, pointer)
+        return DeviceArray(shape, spec.dtype, pointer, self._gpu.number, fetch, release)
 
     def _release(self, number: int, pointer: int, users: set[int]) -> None:
         self._spare[number].append((pointer, users))
 
-    def _fetched(self, number: int, pointer: int) -> cc.Array:
+    def _fetched(self, number: int, shape: cc.Shape, pointer: int) -> cc.Array:
         """A copy on the host of a finished result."""
         with self._gpu, self._lock:
-            array = self._arrays[number].new()
+            array = self._arrays[number].new(shape)
             if array.nbytes >= LARGE:
                 porters(self._gpu).download(array, pointer)
             else:
@@ -180,12 +225,12 @@ class CudaExecutable(cc.Executable):
         loaded, seconds = self._loaded, []
         with self._gpu as cuda, self._lock:
             stream = cuda.Stream()
-            _copy(self._plan.inputs, self._sources(inputs, stream.handle), self._inputs, stream.handle)
+            _copy(inputs, self._sources(inputs, stream.handle), self._inputs, stream.handle)
             events = [(cuda.Event(), cuda.Event()) for _ in range(repeats + 1)]
             for steps in plans:
-                graph = loaded.capture(steps, self._inputs, self._outputs + self._checks)
+                graph = loaded.capture(steps, self._inputs, self._outputs + self._checks, self._grids)
                 for start, stop in events:
-                    call(api.cuGraphLaunch, self._graph, stream.handle)
+                    call(api.cuGraphLaunch, self._graph(), stream.handle)
                     start.record(stream)
                     call(api.cuGraphLaunch, graph, stream.handle)
                     stop.record(stream)
@@ -196,9 +241,7 @@ class CudaExecutable(cc.Executable):
         return seconds
 
 
-def _copy(
-    specs: Sequence[cc.TensorSpec], sources: Sequence[int], targets: Sequence[int], stream: int
-) -> None:
-    for spec, source, target in zip(specs, sources, targets, strict=True):
-        if source != target:
-            call(api.cuMemcpyAsync, target, source, spec.nbytes, stream)
+def _copy(arrays: Sequence[Any], sources: Sequence[int], targets: Sequence[int], stream: int) -> None:
+    for array, source, target in zip(arrays, sources, targets, strict=True):
+        if source != target and array.nbytes:
+            call(api.cuMemcpyAsync, target, source, array.nbytes, stream)

@@ -62,6 +62,8 @@ class Resident(NamedTuple):
     pointer: int
     stream: int
     owner: object
+    shape: cc.Shape
+    nbytes: int
 
 
 @cache
@@ -79,7 +81,7 @@ def adopt(spec: cc.TensorSpec, value: Any, gpu: int) -> Resident | None:
         if tensor.device_type != CUDA:
             return None
         exchange.current_stream(CUDA, tensor.device_id, stream)
-        return Resident(_checked(spec, tensor, gpu), stream.value or DEFAULT_STREAM, value)
+        return Resident(_checked(spec, tensor, gpu), stream.value or DEFAULT_STREAM, value, spec.shape, spec.nbytes)
     if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] != CUDA:
         return None
     try:
@@ -87,7 +89,7 @@ def adopt(spec: cc.TensorSpec, value: Any, gpu: int) -> Resident | None:
     except BufferError as error:
         raise cc.InputError(f"input {spec.name!r} cannot be shared: {error}") from None
     tensor = _Tensor.from_address(_open(capsule, b"dltensor"))
-    return Resident(_checked(spec, tensor, gpu), DEFAULT_STREAM, capsule)
+    return Resident(_checked(spec, tensor, gpu), DEFAULT_STREAM, capsule, spec.shape, spec.nbytes)
 
 
 def _checked(spec: cc.TensorSpec, tensor: _Tensor, gpu: int) -> int:
@@ -125,15 +127,20 @@ class DeviceArray:
 
     def __init__(
         self,
-        spec: cc.TensorSpec,
+        shape: cc.Shape,
+        dtype: cc.DType,
         pointer: int,
         gpu: int,
-        fetch: Callable[[int], cc.Array],
+        fetch: Callable[[cc.Shape, int], cc.Array],
         release: Callable[[set[int]], None],
     ) -> None:
-        self.shape, self.dtype = spec.shape, spec.dtype.numpy
+        self.shape, self.dtype = shape, dtype.numpy
         self.pointer, self._gpu, self._fetch, self._release = pointer, gpu, fetch, release
         self._streams: set[int] = set()
+
+    @property
+    def nbytes(self) -> int:
+        return int(math.prod(self.shape) * self.dtype.itemsize)
 
     def __del__(self) -> None:
         self._release(self._streams)
@@ -141,7 +148,7 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> cc.Array:
         if copy is False:
             raise ValueError("an array on the GPU cannot be viewed from the host without a copy")
-        return self._fetch(self.pointer).astype(dtype or self.dtype, copy=False)
+        return self._fetch(self.shape, self.pointer).astype(dtype or self.dtype, copy=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, self._gpu

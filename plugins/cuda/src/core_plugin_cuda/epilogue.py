@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+import core_compiler as cc
 from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Buffer, Builder, Expr, Index
 from core_sdk.algebra.contraction import Contraction
@@ -45,7 +46,7 @@ class Part(NamedTuple):
             n = ir.minimum(n + ir.lane(lanes), columns - 1)
         else:
             n = ir.minimum(n // lanes, columns // lanes - 1) * lanes + ir.lane(lanes)
-        return ir.minimum(m, rows - 1), n, inside
+        return ir.minimum(m, cc.greatest(rows - 1, 0)), n, inside
 
 
 def place(c: Contraction, batch: Expr, top: Expr, left: Expr, part: Part) -> tuple[Index, Expr]:

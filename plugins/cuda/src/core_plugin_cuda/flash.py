@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from operator import add
-from typing import Any
 
 import core_compiler as cc
 from core_compiler import DType, ceil_div, ir, ops
 from core_compiler.ir import Builder, Expr, Index, Tensor
+from core_sdk.gpu.elementwise import staged
 
 from . import copier, intrinsics as cu, rings, tensorcores as tc
 from .copier import GROUP
@@ -31,7 +31,8 @@ _SLACK = 5.0
 
 
 def _view(x: Tensor, head: Index) -> Strided | None:
-    return Strided.of(x.shape[-2:], lambda *i: x[(*ops.broadcast_index(head, x.shape[:-2]), *i)])
+    shape = cc.bounds(x.shape)
+    return Strided.of(shape[-2:], lambda *i: x[(*ops.broadcast_index(head, shape[:-2]), *i)])
 
 
 def _padded(x: Tensor) -> int:
@@ -39,41 +40,37 @@ def _padded(x: Tensor) -> int:
     return 32 if x.shape[-1] <= 32 else 64 * ceil_div(x.shape[-1], 64)
 
 
-def is_large(w: cc.Workload) -> bool:
+def _spare(w: cc.Workload, groups: int, keys: int) -> int:
+    """The registers that are left by the sums, the scores, the weights and what any kernel needs."""
+    weights = keys // 4 * (keys < w.inputs[1].shape[-2])
+    return copier.registers(groups * GROUP)[0] - _padded(w.inputs[2]) // 2 - keys // 2 - weights - 32
+
+
+def is_large(w: cc.Workload, queries: int, length: int) -> bool:
     """Whether there is work for most multiprocessors, in tiles that are mostly queries."""
-    tiles = math.prod(w.shape[:-2]) * ceil_div(w.shape[-2], 128)
-    return min(w.shape[-2], w.inputs[1].shape[-2]) >= 128 and 2 * tiles >= w.target.machine.cores
+    tiles = math.prod(w.shape[:-2]) * ceil_div(queries, 128)
+    return queries >= 128 < length and 2 * tiles >= w.target.machine.cores
 
 
 def space(w: cc.Workload) -> Iterator[cc.Config]:
-    machine, head = w.target.machine, ir.counters(w.shape[:-2])
-    if "wgmma" not in machine.features or not all(_view(x, head) for x in w.inputs[:3]):
+    """Ranked by times on an H200: a step waits for the tensor cores, or for its groups' exponentials."""
+    machine, head, operands = w.target.machine, ir.counters(w.shape[:-2]), w.live.inputs[:3]
+    if "wgmma" not in machine.features or cc.is_free(*(x.shape[-1] for x in operands)):
+        return
+    if not all(_view(x, head) for x in operands):
         return
     depth, width, length = _padded(w.inputs[0]), _padded(w.inputs[2]), w.inputs[1].shape[-2]
-    sizes = {16 * ceil_div(length, 16 * ceil_div(length, most)) for most in (64, 80, 96, 128, 176, 256)}
+    sizes = {16 * ceil_div(length, 16 * ceil_div(length, most)) for most in (64, 80, 96, 128)}
     ranked = []
     for groups, keys in product((2, 3, 4), sorted(sizes)):
         steps, rows = ceil_div(length, keys), 64 * groups
-        held = width // 2 + keys // 2 + keys // 4 * (steps > 1)
-        room = machine.shared_bytes - 1024 - 2 * rows * depth
-        stages = min(room // (2 * keys * (depth + width)), 3)
-        if held + 32 <= copier.registers(groups * GROUP)[0] and stages > 1 and width <= 256:
-            tiles = ceil_div(math.prod(w.shape[:-2]) * ceil_div(w.shape[-2], rows), machine.cores)
-            cost = (
-                tiles
-                * (rows + 32)
-                * (steps * (keys + 24) + 64)
-                * (1 + 0.1 * (len(w.inputs) > 3) * (rows != keys))
-            )
-            even = len(w.inputs) < 4 or (1, 1, *w.inputs[3].shape)[-2] == 1
-            ranked += [
-                (cost, {"groups": groups, "keys": keys, "stages": stages, "cluster": c, "lazy": z, "held": h})
-                for c, z, h in product(
-                    (1, 2)[: 1 + even],
-                    (1, 0),
-                    (0, 1)[: 1 + (held + 32 + depth // 4 <= copier.registers(groups * GROUP)[0])],
-                )
-            ]
+        stages = min((machine.shared_bytes - 1024 - 2 * rows * depth) // (2 * keys * (depth + width)), 3)
+        if _spare(w, groups, keys) >= 0 and stages > 1 and width <= 256:
+            turns = ceil_div(math.prod(w.shape[:-2]) * ceil_div(w.shape[-2], rows), machine.cores)
+            softmax = (keys + 29) * (groups + 2.6) * (1.1 + (depth + width) / 260)
+            step = max(softmax, rows * keys * (depth + width) / 2900)
+            config = {"groups": groups, "keys": keys, "stages": stages}
+            ranked.append((turns * (steps * step + 600 * groups), config))
     yield from (config for _, config in sorted(ranked, key=lambda pair: pair[0]))
 
 
@@ -104,16 +101,18 @@ def _either(k: Builder, condition: Expr) -> Iterator[bool]:
         yield False
 
 
-def attend(
-    k: Builder, w: cc.Workload, groups: int, keys: int, stages: int, cluster: int, lazy: int, held: int
-) -> None:
-    mask = Mask(k, w, 64 * groups, keys)
-    total = math.prod(w.shape[:-2]) * ceil_div(w.shape[-2], 64 * groups * cluster)
-    clusters = min(total, w.target.machine.cores // cluster)
-    for block, thread in k.grid(clusters * cluster, groups * GROUP, cluster=cluster):
-        b = _Block(Team(k, thread, groups * GROUP), w, mask, stages, block % cluster)
-        b.lazy, b.held = lazy, held
-        b.write(block // cluster, clusters, total)
+def attend(k: Builder, w: cc.Workload, groups: int, keys: int, stages: int, runs: int = 1) -> None:
+    """`runs` is 1, or a size that is 1 when the kernel is wanted and 0 when it is not."""
+    live, values = w.live, w.live.inputs[2]
+    mask = Mask(k, w, 64 * groups, keys, runs)
+    if cc.is_free(length := values.shape[-2]):  # A weight of zero would not hide a NaN past the last key.
+        whole = cc.least(ceil_div(length, keys) * keys, cc.bound(length))
+        padded = cc.Compute((*values.shape[:-2], whole, values.shape[-1]), lambda *i: w.inputs[2][i])
+        values = staged(k, padded, w.target, runs)
+    total = math.prod(live.shape[:-2]) * ceil_div(live.shape[-2], 64 * groups)
+    blocks = min(cc.bound(total), w.target.machine.cores)
+    for block, thread in k.grid(blocks * runs, groups * GROUP):
+        _Block(Team(k, thread, groups * GROUP), w, values, mask, stages).write(block, blocks, total)
 
 
 class _Operand:
@@ -129,11 +128,7 @@ class _Operand:
         stage, signal = self.ring.claim(number, self.layout.size * self.x.dtype.size)
         view, to = _view(self.x, head), self.memory.address((stage, 0))
         assert view
-        blocks = self.ring.blocks
-        asks = (number % blocks).eq(self.rank % blocks)
-        Source(self.name, view, self.layout, blocks).copy(
-            self.k, to, signal, tile * self.layout.rows, 0, asks=asks
-        )
+        Source(self.name, view, self.layout).copy(self.k, to, signal, tile * self.layout.rows, 0)
 
     def wait(self, number: Expr, row: Expr | int = 0) -> ir.Address:
         return pointer(self.memory, self.ring.wait(number) * self.layout.size + row * self.layout.width)
@@ -145,19 +140,18 @@ class _Operand:
 
 
 class _Block:
-    def __init__(self, team: Team, w: cc.Workload, mask: Mask, stages: int, rank: Expr) -> None:
-        self.rank, self.cluster = rank, rank.hi + 1
+    def __init__(self, team: Team, w: cc.Workload, values: Tensor, mask: Mask, stages: int) -> None:
         self.k, self.team, self.w, self.mask = team.k, team, w, mask
-        self.rows, self.lane, self.dtype = team.size // 2, team.thread % 32, w.inputs[0].dtype
-        self.keys = _Operand(team, "keys", w.inputs[1], mask.keys, stages)
-        self.values = _Operand(team, "values", w.inputs[2], mask.keys, stages)
+        self.rows, self.lane, self.dtype = team.size // 2, team.thread % 32, values.dtype
+        queries, keys = w.live.inputs[:2]
+        self.keys = _Operand(team, "keys", keys, mask.keys, stages)
+        self.values = _Operand(team, "values", values, mask.keys, stages)
         room = w.target.machine.shared_bytes - 1024 - self.keys.memory.nbytes - self.values.memory.nbytes
-        fitting = room // (2 * self.rows * _padded(w.inputs[0]))
-        self.queries = _Operand(team, "queries", w.inputs[0], self.rows, min(fitting, 2))
+        fitting = room // (2 * self.rows * _padded(queries))
+        self.queries = _Operand(team, "queries", queries, self.rows, min(fitting, 2))
         operands = self.queries, self.keys, self.values
-        for operand in operands:
-            operand.ring = rings.Ring(team, operand.stages, 1 if operand is self.queries else self.cluster)
-            operand.rank = rank
+        for operand in operands:  # after all the tiles, whose swizzle needs their alignment
+            operand.ring = rings.Ring(team, operand.stages)
         rings.begin(team, [operand.ring for operand in operands])
         self.group = warpgroup(self.k, team.thread)
         self.turns = rings.Turns(self.k, self.group, team.size // GROUP)
@@ -169,32 +163,29 @@ class _Block:
         def dealt(turn: Expr) -> Expr:
             return turn * blocks + ir.where((turn % 2).eq(0), block, blocks - 1 - block)
 
-        whole, done = ir.as_expr(total // blocks), k.register(0)
+        whole, done = ir.as_index(total // blocks)[0], k.register(0)
         for turn in k.range(k.let(whole + ir.where(dealt(whole) < total, 1, 0))):
-            self.head, self.tile = self._place(k.assume(dealt(turn), 0, total - 1))
+            self.head, self.tile = self._place(k.assume(dealt(turn), 0, cc.bound(total) - 1))
             first, stop = self.mask.span(self.head, self.tile)
             self._attend(turn, k.assume(done, 0, turn.hi * self.mask.steps), first, stop)
             k.set(done, done + stop - first)
-        for operand in (self.keys, self.values):
-            operand.ring.close(self.team, k.assume(done, 0, total * self.mask.steps))
 
     def _place(self, number: Expr) -> tuple[Index, Expr]:
         """A head's tiles run together, to share its keys. Uneven ones go last first, across some heads."""
-        heads, tiles = math.prod(self.w.shape[:-2]), ceil_div(self.w.shape[-2], self.rows * self.cluster)
+        *heads, queries, _ = self.w.live.shape
+        fixed, tiles = math.prod(n for n in heads if not cc.is_free(n)), ceil_div(queries, self.rows)
         most = self.w.target.machine.cores // 4 if self.mask.is_uneven else 1
-        together = max(n for n in range(1, max(most, 1) + 1) if heads % n == 0)
-        section, tile, head = ir.unravel(number, (0, tiles, together))
-        return ir.unravel(section * together + head, self.w.shape[:-2]), (
-            tiles - 1 - tile
-        ) * self.cluster + self.rank
+        together = max(n for n in range(1, max(most, 1) + 1) if fixed % n == 0)
+        section, tile, head = ir.unravel(number, (math.prod(heads) // together, tiles, together))
+        last = cc.bound(tiles) - 1
+        return ir.unravel(section * together + head, heads), self.k.assume(-1 - tile + tiles, 0, last)
 
     def _attend(self, turn: Expr, done: Expr, first: Expr, stop: Expr) -> None:
         """`done` is how many steps the block has taken before."""
         k, keys, values = self.k, self.keys, self.values
         self.sums, self.scores = (k.register(0.0, n // 2) for n in (values.layout.columns, keys.layout.rows))
-        self.peaks, self.totals, self.fades = (
-            [k.register(x) for _ in range(2)] for x in (-math.inf, 0.0, 0.0)
-        )
+        self.peaks = [k.register(-math.inf) for _ in range(2)]
+        self.totals, self.fades = ([k.register(0.0) for _ in range(2)] for _ in range(2))
 
         def number(step: Expr) -> Expr:
             return k.assume(done + step - first, 0, done.hi + self.mask.steps)
@@ -202,19 +193,9 @@ class _Block:
         with copier.ahead(self.team):
             self.queries.copy(turn, self.head, self.tile)
             keys.copy(done, self.head, first)
-        block = self._block(first)
-        queries: Any = self.queries.wait(turn, 64 * self.group)
-        if self.held:
-            layout, row = self.queries.layout, self.team.thread // 32 % 4 * 16 + self.lane % 16
-            places = (layout.offset(row, d + self.lane // 16 * 8) for d in range(0, keys.x.shape[-1], 16))
-            queries = [
-                k.call(tc.load_matrices(self.dtype), pointer(queries.buffer, queries.index + at))
-                for at in places
-            ]
+        block, queries = self._block(first), self._queries(turn)
         self._score(queries, keys.wait(done))
         self._finish(self.scores, 0, keys, done)
-        if self.held:
-            self.queries.ring.release(turn)
         self._weigh(block)
         weights = k.register(self._rounded())
         for step in k.range(first + 1, stop):
@@ -231,33 +212,33 @@ class _Block:
             self._weigh(block)
             self._finish(self.sums, 0, values, before)
             k.set(weights, self._rounded())
-            with k.when(
-                k.call(cu.any_lane, self.fades[0].ne(1) | self.fades[1].ne(1)) if self.lazy else True
-            ):
+            with k.when(k.call(cu.any_lane, self.fades[0].ne(1) | self.fades[1].ne(1))):
                 k.set(self.sums, self.sums * self._by_row(self.fades))
-        if not self.held:
-            self.queries.ring.release(turn)
+        self.queries.ring.release(turn)
         last = number(stop - 1)
         with copier.ahead(self.team):
             values.copy(last, self.head, stop - 1)
         self._gather(weights, values.wait(last))
-        scales = [k.let(1 / across(k, add, total)) for total in self.totals]
-        self._finish(self.sums, 0, values, last)
-        self._store(k.let(self.sums * self._by_row(scales)))
+        self._store(partial(self._finish, self.sums, 0, values, last))
+
+    def _queries(self, turn: Expr) -> list[tuple[Expr, ...]]:
+        """The left operand for each 16 of a head's width: in registers if there is room, to spare reads."""
+        x, start = self.queries, self.queries.wait(turn, 64 * self.group)
+        depths, row = range(0, x.x.shape[-1], 16), self.team.thread // 32 % 4 * 16 + self.lane % 16
+        if _spare(self.w, self.team.size // GROUP, self.mask.keys) < 4 * len(depths):
+            return [(start, x.offset(0, d)) for d in depths]
+        places = (start.index + x.layout.offset(row, d + self.lane // 16 * 8) for d in depths)
+        return [(self.k.call(tc.load_matrices(self.dtype), pointer(x.memory, at)),) for at in places]
 
     def _by_row(self, factors: Sequence[Expr]) -> Expr:
         return ir.join([factors[n // 2 % 2] for n in range(self.sums.lanes)])
 
-    def _score(self, queries: ir.Address, keys: ir.Address) -> None:
+    def _score(self, queries: list[tuple[Expr, ...]], keys: ir.Address) -> None:
         k, layout = self.k, self.keys.layout
         k.call(tc.begin_products)
-        for d in range(0, self.keys.x.shape[-1], 16):
-            multiply = tc.wgmma(
-                self.dtype, self.dtype, layout.rows, layout.span, fresh=not d, held=bool(self.held)
-            )
-            left = [queries[d // 16]] if self.held else [queries, self.queries.offset(0, d)]
-            operands = *left, keys, self.keys.offset(0, d)
-            k.set(self.scores, k.call(multiply, self.scores, *operands))
+        for n, left in enumerate(queries):
+            multiply = tc.wgmma(self.dtype, self.dtype, layout.rows, layout.span, held=not left[1:], fresh=not n)
+            k.set(self.scores, k.call(multiply, self.scores, *left, keys, self.keys.offset(0, 16 * n)))
         k.call(tc.commit_products)
 
     def _gather(self, weights: ir.Register, values: ir.Address) -> None:
@@ -294,7 +275,7 @@ class _Block:
         for is_biased in _either(k, block.is_biased | (scale <= 0)):
             if is_biased:
                 rows = [
-                    [k.let(ir.fma(self._pair(i, j), scale, block.bias(i, j))) for j in pairs] for i in (0, 1)
+                    [k.let(block.biased(i, j, self._pair(i, j), scale)) for j in pairs] for i in (0, 1)
                 ]
             else:
                 for hides in _either(k, block.hides):
@@ -315,7 +296,7 @@ class _Block:
         k, (peak, total, fade) = self.k, (x[row] for x in (self.peaks, self.totals, self.fades))
         greatest, scores = partial(k.call, cu.greatest), [ir.lanes_of(x, n) for x in pairs for n in range(2)]
         highest = k.let(across(k, greatest, _folded(greatest, scores)) * (scale or 1))
-        highest = k.let(ir.where(highest - peak > _SLACK * self.lazy, highest, peak))
+        highest = k.let(ir.where(highest - peak > _SLACK, highest, peak))
         shift = k.let(ir.where(highest.eq(-math.inf), 0, highest))
         powers = (
             ir.fma(x, scale * _LOG2E, shift * -_LOG2E) if scale else (x - shift) * _LOG2E for x in scores
@@ -335,10 +316,15 @@ class _Block:
         """The first of the warp's queries."""
         return self.tile * self.rows + self.team.thread // 32 * 16
 
-    def _store(self, results: Expr) -> None:
-        w = self.w
-        parts = unshuffled(self.lane, self._top(), results, traded=w.output.dtype.size < 4)
+    def _store(self, finish: Callable[[], None]) -> None:
+        """Does what it can before it calls `finish`, which waits for the sums."""
+        k, w = self.k, self.w
+        parts = unshuffled(self.lane, self._top(), self.sums, traded=w.output.dtype.size < 4)
         parts = [part for part in parts if part.column.lo < w.shape[-1]]
         places = (part.place(ir.as_expr(0), 0, *w.shape[-2:]) for part in parts)
-        epilogue = Epilogue(self.k, w, (((*self.head, m, n), inside) for m, n, inside in places))
-        epilogue.store(traded(self.k, self.lane, part.value) for part in parts)
+        epilogue = Epilogue(k, w, (((*self.head, m, n), inside) for m, n, inside in places))
+        epilogue.fetch("input", self.scores.lanes)
+        scales = [k.let(1 / across(k, add, total)) for total in self.totals]
+        finish()
+        k.set(self.sums, self.sums * self._by_row(scales))
+        epilogue.store(traded(k, self.lane, part.value) for part in parts)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from cuda.bindings import driver as api
 import core_compiler as cc
 
 from .driver import Gpu, call, is_inherited
+from .grids import Grids, enough
 
 _NON_BLOCKING = 1
+_REMEMBERED = 4096
 _SHARED_LIMIT = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _abandoned: list[Loaded] = []
 """What a forked child may not free, since it is the parent's."""
@@ -24,7 +27,7 @@ class Loaded:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.views: dict[int, cc.Array] = {}
+        self.views: list[cc.Array] = []
         """Of the pinned memory, which pycuda frees with the last of them."""
         self._owned: list[Any] = []
         self._modules: list[Any] = []
@@ -32,6 +35,8 @@ class Loaded:
 
     def load(self, program: cc.Program) -> None:
         plan, self._info = program.plan, program.artifact.info
+        formulas = {name: x["blocks"] for name, x in self._info["kernels"].items() if x.get("blocks")}
+        self.grids = lru_cache(_REMEMBERED)(partial(enough, formulas))
         *offsets, total = cc.constant_offsets(plan.constants)
         weights, self._arena = self.allocate(total), self.allocate(plan.arena_bytes)
         self._constants = [weights + at for at in offsets]
@@ -54,16 +59,18 @@ class Loaded:
             self._owned.append(cuda.mem_alloc(max(nbytes, 1)))
         return int(self._owned[-1])
 
-    def pin(self, specs: Mapping[int, cc.TensorSpec]) -> None:
-        """Makes a view for each of these outputs in one block of pinned memory."""
-        *offsets, total = cc.constant_offsets([spec.nbytes for spec in specs.values()])
+    def pin(self, sizes: Sequence[int]) -> None:
+        """Makes views of so many bytes each, in one block of pinned memory."""
+        *offsets, total = cc.constant_offsets(sizes)
         with self.gpu as cuda:
             memory = cuda.pagelocked_empty(total + 1, np.uint8)
-        for at, (number, spec) in zip(offsets, specs.items(), strict=True):
-            self.views[number] = memory[at : at + spec.nbytes].view(spec.dtype.numpy).reshape(spec.shape)
+        self.views += (memory[at : at + nbytes] for at, nbytes in zip(offsets, sizes, strict=True))
 
-    def capture(self, steps: Sequence[cc.Step], inputs: Sequence[int], outputs: Sequence[int]) -> Any:
+    def capture(
+        self, steps: Sequence[cc.Step], inputs: Sequence[int], outputs: Sequence[int], grids: Grids
+    ) -> Any:
         """A graph of `steps`, with the plan's inputs and outputs at these addresses."""
+        most = dict(grids)
         places = {"input": inputs, "output": outputs, "constant": self._constants}
         mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         call(api.cuStreamBeginCapture, self.stream, mode)
@@ -73,7 +80,8 @@ class Loaded:
                     self._arena + ref.at if ref.space == "arena" else places[ref.space][ref.at]
                     for ref in step.args
                 )
-                self._launch(step, pointers)
+                if blocks := min(step.tasks, most.get(step.kernel, step.tasks)):
+                    self._launch(step, blocks, pointers)
         except BaseException:
             api.cuStreamEndCapture(self.stream)
             raise
@@ -84,9 +92,9 @@ class Loaded:
             call(api.cuGraphDestroy, graph)
         return self._graphs[-1]
 
-    def _launch(self, step: cc.Step, pointers: tuple[int, ...]) -> None:
+    def _launch(self, step: cc.Step, blocks: int, pointers: tuple[int, ...]) -> None:
         config, kernel = api.CUlaunchConfig(), self._info["kernels"][step.kernel]
-        config.gridDimX, config.gridDimY, config.gridDimZ = step.tasks, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.get("threads", step.threads), 1, 1
         config.sharedMemBytes = kernel["shared"]
         config.hStream = self.stream

@@ -14,6 +14,7 @@ import core_compiler as cc
 from core_compiler import DType, ceil_div, ir
 from core_compiler.ir import Expr, Stmt
 
+from .copier import has_copier, specialised
 from .intrinsics import await_inputs, intrinsic
 
 _LINE = 128
@@ -24,11 +25,34 @@ _REGISTERS = 80
 _PINNED = {DType.INDEX: "r", DType.BOOL: "r", DType.FLOAT32: "f"}
 
 
-def overlapped(kernel: ir.Kernel, machine: cc.Machine) -> ir.Kernel:
-    """`kernel` with a wait for its inputs, and as much as possible ahead of that."""
-    assert kernel.thread is not None
+def guarded(kernel: ir.Kernel) -> tuple[list[ir.Let], Expr, list[Stmt]]:
+    """A kernel's loads of free sizes, the condition on which a block has work, and that work."""
+    sizes = [s for s in kernel.body if isinstance(s, ir.Let) and isinstance(s.var, ir.Free)]
+    match rest := kernel.body[len(sizes) :]:
+        case [ir.If(condition, then, [])] if sizes and kernel.thread not in set(ir.walk(condition)):
+            return sizes, condition, then
+    return sizes, ir.as_expr(True), rest
+
+
+def overlapped(kernel: ir.Kernel, machine: cc.Machine, given: Sequence[cc.Size] = ()) -> ir.Kernel:
+    """`kernel` with a wait for its inputs, and as much as possible ahead of that.
+
+    The `given` sizes are known before the first kernel starts. A block with no work leaves at once.
+    """
     if "dependent_launch" not in machine.features:
         return kernel
+    (sizes, has_work, body), wait = guarded(kernel), ir.Effect(ir.Call(await_inputs, ()))
+    inner = replace(kernel, body=body)
+    inner = specialised(inner) if has_copier(inner) else _ahead(inner, machine, {x.var for x in sizes})
+    body = inner.body
+    if not ir.is_const(has_work, 1):
+        body = [ir.If(has_work, body, [ir.If(kernel.task.eq(0), [wait])])]
+    counted = any(isinstance(x.var, ir.Free) and x.var.size not in given for x in sizes)
+    return replace(inner, body=[*[wait] * counted, *sizes, *body])
+
+
+def _ahead(kernel: ir.Kernel, machine: cc.Machine, sizes: set[Expr]) -> ir.Kernel:
+    assert kernel.thread is not None
     body = kernel.body
     if not any(map(_is_wait, ir.statements(body))):
         body = [*_prefetches(kernel, kernel.task * kernel.threads + kernel.thread), *_waiting(body)]
@@ -36,7 +60,7 @@ def overlapped(kernel: ir.Kernel, machine: cc.Machine) -> ir.Kernel:
         lets = (s for s in ir.statements(body) if isinstance(s, ir.Let))
         most = min(_REGISTERS, 65536 // (kernel.threads * kernel.hints.get("resident", 1)) - 64)
         room = most - sum(s.var.lanes for s in lets if isinstance(s.var, ir.Register))
-        body = _pinning(body, {kernel.task, kernel.thread}, room)
+        body = _pinning(body, {kernel.task, kernel.thread, *sizes}, room)
     return replace(kernel, body=body)
 
 

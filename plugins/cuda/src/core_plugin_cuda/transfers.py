@@ -7,6 +7,7 @@ threads stage an array's pieces, and a result takes the memory of one that its c
 from __future__ import annotations
 
 import ctypes
+import math
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -20,51 +21,48 @@ import core_compiler as cc
 
 from .driver import Gpu, call
 
-LARGE = 4 << 20
+LARGE = 2 << 20
 """The driver copies an array of fewer bytes as quickly."""
-_PIECE = 2 << 20
+_PIECE = 6 << 20
+"""The most that a thread stages at once. Small pieces would keep the threads waiting for Python's lock."""
 _THREADS = 12
 
 
 class Porters:
-    """One GPU's threads, each with a stream and some pinned memory. Call it inside the GPU's context."""
+    """One GPU's threads, each with some pinned memory. Make it inside the GPU's context."""
 
     def __init__(self, gpu: Gpu) -> None:
         count = min(_THREADS, cc.usable_cores())
         self._gpu, self._pool, self._lock = gpu, ThreadPoolExecutor(count), cc.Lock()
-        memory, flag = call(api.cuMemAllocHost, count * _PIECE), api.CUstream_flags.CU_STREAM_NON_BLOCKING
-        self._lanes = [(memory + n * _PIECE, call(api.cuStreamCreate, flag)) for n in range(count)]
+        memory = call(api.cuMemAllocHost, count * _PIECE)
+        self._stages = range(memory, memory + count * _PIECE, _PIECE)
 
     def upload(self, pointer: int, array: cc.Array) -> None:
-        host = array.ctypes.data
-
-        def carry(at: int, nbytes: int, pinned: int, stream: object) -> None:
+        def carry(host: int, at: int, nbytes: int, pinned: int) -> None:
             ctypes.memmove(pinned, host + at, nbytes)
-            call(api.cuMemcpyHtoDAsync, pointer + at, pinned, nbytes, stream)
-            call(api.cuStreamSynchronize, stream)
+            call(api.cuMemcpyHtoD, pointer + at, pinned, nbytes)
 
-        self._share(array.nbytes, carry)
+        self._share(array, carry)
 
     def download(self, array: cc.Array, pointer: int) -> None:
-        host = array.ctypes.data
-
-        def carry(at: int, nbytes: int, pinned: int, stream: object) -> None:
-            call(api.cuMemcpyDtoHAsync, pinned, pointer + at, nbytes, stream)
-            call(api.cuStreamSynchronize, stream)
+        def carry(host: int, at: int, nbytes: int, pinned: int) -> None:
+            call(api.cuMemcpyDtoH, pinned, pointer + at, nbytes)
             ctypes.memmove(host + at, pinned, nbytes)
 
-        self._share(array.nbytes, carry)
+        self._share(array, carry)
 
-    def _share(self, total: int, carry: Callable[[int, int, int, object], None]) -> None:
-        starts = iter(range(0, total, _PIECE))
+    def _share(self, array: cc.Array, carry: Callable[[int, int, int, int], None]) -> None:
+        host, total = array.ctypes.data, array.nbytes
+        piece = min(max(cc.ceil_div(total, len(self._stages) << 12) << 12, LARGE // 2), _PIECE)
+        starts = iter(range(0, total, piece))
 
-        def work(pinned: int, stream: object) -> None:
+        def work(pinned: int) -> None:
             with self._gpu:
                 for at in starts:
-                    carry(at, min(_PIECE, total - at), pinned, stream)
+                    carry(host, at, min(piece, total - at), pinned)
 
         with self._lock:
-            jobs = [self._pool.submit(work, *lane) for lane in self._lanes[: cc.ceil_div(total, _PIECE)]]
+            jobs = [self._pool.submit(work, pinned) for pinned in self._stages[: cc.ceil_div(total, piece)]]
             try:
                 for job in jobs:
                     job.result()
@@ -78,13 +76,15 @@ porters = cache(Porters)
 class Results:
     """Makes the arrays for one output."""
 
-    def __init__(self, spec: cc.TensorSpec) -> None:
-        self._spec = spec
+    def __init__(self, dtype: cc.DType) -> None:
+        self._dtype = dtype
         self._dropped: deque[cc.Array] = deque(maxlen=2)
 
-    def new(self) -> cc.Array:
-        spec = self._spec
-        memory = self._dropped.pop() if self._dropped else np.empty(spec.nbytes, np.uint8)
-        lent = np.frombuffer(memory.data, np.uint8)  # Every view of this one keeps it alive.
+    def new(self, shape: cc.Shape) -> cc.Array:
+        nbytes = math.prod(shape) * self._dtype.size
+        memory = self._dropped.pop() if self._dropped else None
+        if memory is None or not nbytes <= memory.size <= 2 * nbytes:
+            memory = np.empty(nbytes, np.uint8)
+        lent = np.frombuffer(memory.data, np.uint8, nbytes)  # Every view of this one keeps it alive.
         weakref.finalize(lent, self._dropped.append, memory).atexit = False
-        return lent.view(spec.dtype.numpy).reshape(spec.shape)
+        return lent.view(self._dtype.numpy).reshape(shape)

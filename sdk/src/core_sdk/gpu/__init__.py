@@ -52,6 +52,7 @@ STRATEGIES = [
     _offer("reduce", reductions.reduce, rows.refusal),
     _offer("softmax", reductions.softmax, rows.refusal),
     _offer("normalize", normalization.normalize, rows.refusal),
+    _offer("compact", elementwise.compact),
     _offer("scan", scans.scan),
     _offer("argsort", sorts.argsort),
     _offer("scatter", sorts.scatter, sorts.scatter_refusal),

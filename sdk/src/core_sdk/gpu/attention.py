@@ -50,6 +50,7 @@ def _element(x: Tensor, head: Index, row: Expr, column: Expr) -> Expr:
 @cc.schedule("attention.gpu", _space)
 def attention(k: ir.Builder, w: cc.Workload, rows: int, team: int, threads: int, keys: int) -> None:
     """A `team` of threads shares `rows` queries. The block takes `keys` keys at a time."""
+    w = w if cc.is_free(*(x.shape[-1] for x in w.live.inputs[:3])) else w.live
     (*heads, count, width), (length, depth) = w.shape, w.inputs[1].shape[-2:]
     teams, steps = threads // team, ceil_div(length, keys)
     queries, padded_depth = teams * rows, ceil_div(depth, LANES) * LANES
@@ -121,14 +122,14 @@ def attention(k: ir.Builder, w: cc.Workload, rows: int, team: int, threads: int,
                     weights.store(k, own_rows[n], j, weight)
             k.barrier()
             fetch_values.finish(tiles[2])
-            if steps > 1:
+            if cc.bound(steps) > 1:
                 with k.when(step + 1 < steps):
                     fetch_keys.begin(first + keys, 0)
             k.barrier()
             for start, turns in k.tiles(keys // LANES, 4):
                 for turn in range(turns):
                     multiply(k, totals, weights, tiles[2], own_rows, own_columns, (start + turn) * LANES)
-            if steps > 1:
+            if cc.bound(steps) > 1:
                 k.barrier()
 
         for i, line, total in zip(own_rows, totals, together.combine(add, sums), strict=True):

@@ -1,7 +1,8 @@
 """Groups without a reduction: vectors along the last axis, or tiles where that would stride."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import cast
 
 import core_compiler as cc
@@ -25,20 +26,22 @@ def _vector_index(position: ir.Expr, shape: cc.Shape, lanes: int) -> ir.Index:
 def _is_coalesced(w: cc.Workload, lanes: int) -> bool:
     """Whether vectors read runs of memory, or are so short an axis that neighbouring threads do."""
     position = ir.Var.counter("position", w.definition.size // lanes)
-    vector = w.definition[_vector_index(position, w.shape, lanes)]
+    vector = w.definition[_vector_index(position, w.live.shape, lanes)]
     return w.shape[-1] == lanes or is_contiguous(vector)
 
 
 def _space(w: cc.Workload) -> Iterator[cc.Config]:
     """An H100 starts only one block in 1.2 ns, so once they fill the machine each takes more."""
-    machine, size = w.target.machine, w.definition.size
-    most, choices = widest(size, w.dtype), [1]
+    machine, size, shape = w.target.machine, w.definition.size, w.live.shape
+    fixed = math.prod(takewhile(lambda n: not cc.is_free(n), reversed(shape)))
+    most, choices = widest(fixed, w.dtype), [1]
     for lanes in (2, 4, 8):
         if lanes <= most and _is_coalesced(w, lanes):
             choices.insert(0 if fills(machine, 4 * size // lanes) else len(choices), lanes)
     usual, largest = block_sizes(machine)[0], max(block_sizes(machine))
+    counts = (1,) if cc.is_free(*shape) else (1, 2, 4, 8)
     for lanes in choices:
-        growing = [(usual, 1), *((largest, turns) for turns in (1, 2, 4, 8) if lanes * turns <= 16)]
+        growing = [(usual, 1), *((largest, turns) for turns in counts if lanes * turns <= 16)]
         enough = (x for x in growing if size <= 4 * machine.cores * lanes * math.prod(x))
         blocks = [next(enough, growing[-1]), *growing, *((n, 1) for n in block_sizes(machine))]
         for threads, turns in dict.fromkeys(blocks):
@@ -46,16 +49,16 @@ def _space(w: cc.Workload) -> Iterator[cc.Config]:
 
 
 @cc.schedule("elementwise.gpu", _space)
-def elementwise(k: ir.Builder, w: cc.Workload, lanes: int, threads: int, turns: int = 1) -> None:
+def elementwise(k: ir.Builder, w: cc.Workload, lanes: int, threads: int, turns: int = 1, runs: int = 1) -> None:
     """A thread has a vector in each of `turns` parts of the result, and reads all before it writes any."""
-    count = w.definition.size // lanes
+    shape, count = w.live.shape, math.prod(w.live.shape) // lanes
     part = ceil_div(count, turns * threads) * threads if turns > 1 else count
-    for (first,) in spread(k, [part], threads):
-        positions = [first + start for start in range(0, count, part)]
-        indices = [_vector_index(ir.minimum(position, count - 1), w.shape, lanes) for position in positions]
+    for (first,) in spread(k, [part], threads, runs):
+        positions = [first + start for start in range(0, count, part)] if turns > 1 else [first]
+        indices = [_vector_index(ir.minimum(at, cc.bound(count) - 1), shape, lanes) for at in positions]
         values = [k.let(w.definition[index]) for index in indices]
         for position, index, value in zip(positions, indices, values, strict=True):
-            w.store(k, index, value, position < count)
+            w.store(k, index, value, position < cc.bound(count))
 
 
 def _split(w: cc.Workload) -> int | None:
@@ -105,20 +108,38 @@ def transpose(k: ir.Builder, w: cc.Workload, side: int, passes: int) -> None:
             w.store(k, index, square[slow + n, fast], (i < rows) & (j < columns))
 
 
-class _Copy:
-    """What these schedules ask of a workload, for a tensor that goes to a buffer as it is."""
-
-    def __init__(self, x: ir.Tensor, out: ir.Buffer, target: cc.Target) -> None:
-        self.definition, self.shape, self.dtype, self.out, self.target = x, x.shape, x.dtype, out, target
-
-    def store(self, k: ir.Builder, index: ir.Index, value: ir.Expr, mask: ir.Expr) -> None:
-        k.store(self.out, index, ir.masked(mask, value), mask)
+_Store = Callable[[ir.Index, ir.Expr, ir.Expr], None]
 
 
-def staged(k: ir.Builder, x: ir.Tensor, target: cc.Target) -> ir.Buffer:
-    """Writes a kernel that copies a tensor to a new workspace."""
-    out = k.workspace(x.shape, x.dtype)
-    w = cast(cc.Workload, _Copy(x, out, target))
-    schedule = transpose if _split(w) else elementwise
-    schedule(k, w, **next(iter(schedule.space(w))))
+class _Formula:
+    """What these schedules ask of a workload."""
+
+    def __init__(self, x: cc.Compute, store: _Store, target: cc.Target) -> None:
+        self.definition, self.live, self.dtype, self.target = x.bounded, x, x.dtype, target
+        self.shape, self.store = self.definition.shape, lambda _, *args: store(*args)
+
+
+def write(k: ir.Builder, x: cc.Compute, store: _Store, target: cc.Target, runs: int = 1) -> None:
+    """Writes a kernel that gives `store` each index of a formula, with its value and a mask."""
+    w = cast(cc.Workload, _Formula(x, store, target))
+    if not cc.is_free(runs, *x.shape) and _split(w):
+        transpose(k, w, **next(_transpose_space(w)))
+    else:
+        elementwise(k, w, **next(_space(w)), runs=runs)
+
+
+def staged(k: ir.Builder, x: cc.Compute, target: cc.Target, runs: int = 1) -> ir.Buffer:
+    """Writes a kernel that copies a formula to a new workspace."""
+    out = k.workspace(cc.bounds(x.shape), x.dtype)
+    write(k, x, lambda index, value, mask: k.store(out, index, value, mask), target, runs)
     return out
+
+
+@cc.schedule("compact.gpu")
+def compact(k: ir.Builder, w: cc.Workload) -> None:
+    (x,) = w.live.inputs
+
+    def store(index: ir.Index, value: ir.Expr, mask: ir.Expr) -> None:
+        k.store_flat(w.output, ir.ravel(index, x.shape), value, mask)
+
+    write(k, cc.Compute(x.shape, lambda *i: x[i]), store, w.target)

@@ -7,16 +7,33 @@ import core_compiler as cc
 from core_compiler import ceil_div, ir
 
 
-def spread(k: ir.Builder, shape: Sequence[int], threads: int) -> Iterator[ir.Index]:
+def spread(k: ir.Builder, shape: Sequence[int], threads: int, runs: int = 1) -> Iterator[ir.Index]:
     """A kernel with a thread for each index of `shape`. Neighbours differ in the last axis."""
     count = math.prod(shape)
-    for block, thread in k.grid(ceil_div(count, threads), threads):
+    for block, thread in k.grid(ceil_div(count, threads) * runs, threads):
         position = block * threads + thread
         if count % threads == 0:
             yield ir.unravel(position, shape)
         else:
             with k.when(position < count):
-                yield ir.unravel(k.assume(position, 0, count - 1), shape)
+                yield ir.unravel(k.assume(position, 0, cc.bound(count) - 1), shape)
+
+
+def between(size: int, above: int, most: int | None = None) -> int:
+    """1 if a size is `above` one number and at `most` another, and else 0. A launch's blocks take it as a factor."""
+    beyond = cc.least(cc.greatest(size - above, 0), 1)
+    return beyond if most is None else beyond - between(size, most)
+
+
+def tiers(size: int) -> Iterator[tuple[int, int]]:
+    """Ranges of a free size, each worth a kernel of its own: its greatest, and whether the size is in it."""
+    if not cc.is_free(size):
+        yield size, 1
+        return
+    most = cc.bound(size)
+    while (above := most // 4 if most >= 128 else 0) or most:
+        yield most, cc.greatest(between(size, above, most), 0)
+        most = above
 
 
 def block_sizes(machine: cc.Machine) -> list[int]:
@@ -31,8 +48,8 @@ def fills(machine: cc.Machine, threads: int) -> bool:
 
 
 def widest(extent: int, dtype: cc.DType) -> int:
-    """The most lanes, in 16 bytes, that divide `extent`."""
-    return math.gcd(extent, min(16 // dtype.size, 8))
+    """The most lanes, in 16 bytes, that divide `extent`, whatever its free sizes are."""
+    return next(lanes for lanes in (8, 4, 2, 1) if lanes * dtype.size <= 16 and extent % lanes == 0)
 
 
 def power_of_two(count: int) -> int:

@@ -19,10 +19,10 @@ def _reduce(
         store(row.index, row.reduce(kind), row.exists & row.member.eq(0))
 
 
-def fill_stages(k: ir.Builder, definition: cc.Compute, machine: cc.Machine) -> None:
+def fill_stages(k: ir.Builder, definition: cc.Compute, machine: cc.Machine, runs: int = 1) -> None:
     """Writes the kernels that a reduction's `stage` needs before it is read: none for a constant."""
     for stage in () if cc.is_constant(definition) else (*definition.stages, definition.stage):
-        step = stage.definition
+        step = stage.definition.live
         assert step.reduction
         terms = cc.Compute(step.shape + step.extents, step.element)
         axes = tuple(range(step.rank, terms.rank))
@@ -30,7 +30,7 @@ def fill_stages(k: ir.Builder, definition: cc.Compute, machine: cc.Machine) -> N
         def store(index: Index, value: Expr, mask: Expr, stage: ir.Buffer = stage) -> None:
             k.store(stage, index[: stage.rank], value, mask)
 
-        _reduce(k, terms, axes, step.reduction.kind, store, layouts(terms, axes, machine)[0])
+        _reduce(k, terms, axes, step.reduction.kind, store, {**layouts(terms, axes, machine)[0], "runs": runs})
 
 
 def _pieces(x: Tensor, axes: cc.Shape, kind: cc.ReductionKind, splits: int) -> tuple[Tensor, cc.Shape]:
@@ -62,7 +62,7 @@ def _reduce_space(w: cc.Workload) -> Iterator[cc.Config]:
 def reduce(k: ir.Builder, w: cc.Workload, splits: int = 1, **layout: int) -> None:
     x, axes, kind = w.inputs[0], axes_of(w), w.attrs["kind"]
     if splits == 1:
-        _reduce(k, x, axes, kind, partial(w.store, k), layout)
+        _reduce(k, w.live.inputs[0], axes, kind, partial(w.store, k), layout)
         return
     parts = k.workspace((splits, *w.shape), w.dtype)
     _reduce(k, *_pieces(x, axes, kind, splits), kind, partial(k.store, parts), layout)
@@ -75,7 +75,7 @@ def reduce(k: ir.Builder, w: cc.Workload, splits: int = 1, **layout: int) -> Non
 
 @cc.schedule("softmax.gpu", space)
 def softmax(k: ir.Builder, w: cc.Workload, **layout: int) -> None:
-    for row in Row.launch(k, w.inputs[0], axes_of(w), **layout):
+    for row in Row.launch(k, w.live.inputs[0], axes_of(w), **layout):
         finish = (_log_softmax if w.attrs["log"] else _softmax)(row, row.reduce("max"))
         for index, x, valid in row.elements():
             w.store(k, index, finish(x), valid)

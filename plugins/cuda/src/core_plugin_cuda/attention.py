@@ -80,7 +80,9 @@ def _attend(k: Builder, w: cc.Workload, warps: int, keys: int, runs: int) -> Non
 
 
 class _Block:
-    def __init__(self, team: Team, w: cc.Workload, operands: Sequence[Tensor], head: Index, first: Expr, keys: int) -> None:
+    def __init__(
+        self, team: Team, w: cc.Workload, operands: Sequence[Tensor], head: Index, first: Expr, keys: int
+    ) -> None:
         self.k, self.team, self.w, self.head, self.first = team.k, team, w, head, first
         self.lane, self.warp = team.thread % 32, team.thread // 32
         self.dtype, self.keys, self.length = w.inputs[0].dtype, keys, operands[1].shape[-2]

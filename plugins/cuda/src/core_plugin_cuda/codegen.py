@@ -142,7 +142,9 @@ class CudaCodegen(cc.Codegen):
         flags = (f"-arch={arch}{'a' * ('wgmma' in machine.features)}", "-fmad=false", "-w", "-minimal")
         with ThreadPoolExecutor(cc.usable_cores()) as pool:
             jobs = {
-                f"{kernel.name}.cubin": pool.submit(cubin, kernel.name, self.source(kernel, target, plan.given), flags)
+                f"{kernel.name}.cubin": pool.submit(
+                    cubin, kernel.name, self.source(kernel, target, plan.given), flags
+                )
                 for kernel in kernels
             }
         info = {

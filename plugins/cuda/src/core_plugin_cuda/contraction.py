@@ -75,7 +75,9 @@ def _build(k: Builder, w: cc.Workload, **config: Any) -> None:
         if chosen["unit"] == layouts.UNIT:
             layout = layouts.Layout(*map(chosen.get, layouts.Layout._fields))
             (outer, inner), height = persistent.row_runs(w), layout.rows * layout.cluster
-            is_dense = between(4 * inner - 3 * height * ceil_div(inner, height), -1) if math.prod(outer) != 1 else 1
+            is_dense = (
+                between(4 * inner - 3 * height * ceil_div(inner, height), -1) if math.prod(outer) != 1 else 1
+            )
             persistent.contract(k, w, layout, right, runs * is_dense)
             if not (runs := runs * (1 - is_dense)):
                 continue
@@ -91,7 +93,12 @@ def contract(
 
     If it `packs`, constant weights become the image of its own tiles.
     """
-    grid = (c.batch, ceil_div(cc.least(c.rows, most or c.rows), t.rows), ceil_div(c.columns, t.columns), t.split)
+    grid = (
+        c.batch,
+        ceil_div(cc.least(c.rows, most or c.rows), t.rows),
+        ceil_div(c.columns, t.columns),
+        t.split,
+    )
     blocks = math.prod(grid)
     share = int(tiling.share(cc.bound(blocks), t.split, machine))
     resident = min(int(t.resident), 2 * share)
@@ -102,7 +109,14 @@ def contract(
 
 class _Block:
     def __init__(
-        self, team: Team, machine: cc.Machine, c: Contraction, sink: Sink, t: Tiling, place: Index, packs: bool
+        self,
+        team: Team,
+        machine: cc.Machine,
+        c: Contraction,
+        sink: Sink,
+        t: Tiling,
+        place: Index,
+        packs: bool,
     ) -> None:
         self.k, self.team, self.sink, self.c, self.t = team.k, team, sink, c, t
         self.batch, self.down, self.across, self.rank = place

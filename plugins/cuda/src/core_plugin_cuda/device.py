@@ -102,7 +102,9 @@ class CudaExecutable(cc.Executable):
     ) -> list[Any]:
         streams = [x.stream for x in inputs if isinstance(x, Resident)]
         with self._gpu, self._lock:
-            results = self._run_resident(inputs, shapes, streams) if streams else self._run_host(inputs, shapes)
+            results = (
+                self._run_resident(inputs, shapes, streams) if streams else self._run_host(inputs, shapes)
+            )
             checks = self._loaded.views[len(results) :]
             return [*results, *(np.array(view[0], bool) for view in checks)]
 

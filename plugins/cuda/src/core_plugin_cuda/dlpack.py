@@ -81,7 +81,9 @@ def adopt(spec: cc.TensorSpec, value: Any, gpu: int) -> Resident | None:
         if tensor.device_type != CUDA:
             return None
         exchange.current_stream(CUDA, tensor.device_id, stream)
-        return Resident(_checked(spec, tensor, gpu), stream.value or DEFAULT_STREAM, value, spec.shape, spec.nbytes)
+        return Resident(
+            _checked(spec, tensor, gpu), stream.value or DEFAULT_STREAM, value, spec.shape, spec.nbytes
+        )
     if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] != CUDA:
         return None
     try:

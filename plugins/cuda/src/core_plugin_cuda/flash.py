@@ -237,7 +237,9 @@ class _Block:
         k, layout = self.k, self.keys.layout
         k.call(tc.begin_products)
         for n, left in enumerate(queries):
-            multiply = tc.wgmma(self.dtype, self.dtype, layout.rows, layout.span, held=not left[1:], fresh=not n)
+            multiply = tc.wgmma(
+                self.dtype, self.dtype, layout.rows, layout.span, held=not left[1:], fresh=not n
+            )
             k.set(self.scores, k.call(multiply, self.scores, *left, keys, self.keys.offset(0, 16 * n)))
         k.call(tc.commit_products)
 
@@ -274,9 +276,7 @@ class _Block:
         k, scale, pairs = self.k, self.w.attrs["scale"], range(self.scores.lanes // 4)
         for is_biased in _either(k, block.is_biased | (scale <= 0)):
             if is_biased:
-                rows = [
-                    [k.let(block.biased(i, j, self._pair(i, j), scale)) for j in pairs] for i in (0, 1)
-                ]
+                rows = [[k.let(block.biased(i, j, self._pair(i, j), scale)) for j in pairs] for i in (0, 1)]
             else:
                 for hides in _either(k, block.hides):
                     if hides:

@@ -43,7 +43,11 @@ def formula(kernel: ir.Kernel, given: Sequence[cc.Size]) -> Any:
             case ir.Free() if x.size in given:
                 return ["size", given.index(x.size)]
             case ir.Affine():
-                return ["add", x.offset, *(["mul", f, spelt(a)] for a, f in zip(x.args, x.factors, strict=True))]
+                return [
+                    "add",
+                    x.offset,
+                    *(["mul", f, spelt(a)] for a, f in zip(x.args, x.factors, strict=True)),
+                ]
             case ir.Apply() if x.op in _OPERATIONS:
                 return [x.op, *map(spelt, x.args)]
         raise LookupError

@@ -56,7 +56,9 @@ class Mask:
         """The second says whether one head's tiles may take different numbers of steps."""
         scores = math.prod(w.shape[:-1]) * cc.bound(self.length)
         if bias and self.steps > 1:
-            if cc.is_constant(bias) or scores >= max(4 * cc.bound(bias.size), _WORTH * w.target.machine.cores):
+            if cc.is_constant(bias) or scores >= max(
+                4 * cc.bound(bias.size), _WORTH * w.target.machine.cores
+            ):
                 self._survey((1, 1, *bias.shape)[:-1], rows)
                 fill_stages(k, self.ends, w.target.machine, runs)
 
@@ -78,7 +80,9 @@ class Mask:
         def kind(*index: Expr) -> Expr:
             """A block's kind, and whether it shows anything."""
             *head, tile, step, shows, i, word, member = index
-            bits = self.bits[(*head, ir.minimum(tile * rows + i, cc.greatest(queries - 1, 0)), step, word, member)]
+            bits = self.bits[
+                (*head, ir.minimum(tile * rows + i, cc.greatest(queries - 1, 0)), step, word, member)
+            ]
             count = ir.minimum(self.keys // 4 - word * _BITS, _BITS).cast(DType.UINT32)
             found = ir.where((bits >> _BITS).ne(0), BIASED, ir.where(bits.ne(0), HIDING, PLAIN))
             return ir.where(

@@ -8,12 +8,9 @@ two `teams`, each of which stores its own tile while the other multiplies. The t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from itertools import product
-from typing import NamedTuple
 
 import core_compiler as cc
-from core_compiler import DType, ceil_div, ir, ops
+from core_compiler import ceil_div, ir
 from core_compiler.ir import Builder, Expr, Tensor
 from core_sdk.algebra.contraction import Contraction
 from core_sdk.gpu.elementwise import staged
@@ -23,9 +20,9 @@ from .epilogue import Epilogue, place
 from .intrinsics import CHUNK
 from .layouts import STEP_BYTES, Layout, Operands, restaged, steps_of
 from .multipliers import Stage, Wgmma, WgmmaAsStored, warpgroup
-from .tensormaps import Source, Strided
+from .tensormaps import Source
 from .tiles import Team, only, pointer
-from .tiling import Problem, Tiling
+from .tiling import Tiling
 
 _BAND = 2048
 """Tiles go down so many rows before they go across, so that those in progress share what L2 holds."""
@@ -60,7 +57,9 @@ def _start(tile: Expr, size: int, extent: int, multiple: int = 1) -> Expr:
 
 
 class _Block:
-    def __init__(self, block: Team, w: cc.Workload, inputs: tuple[Tensor, Tensor], t: Layout, tiles: cc.Shape) -> None:
+    def __init__(
+        self, block: Team, w: cc.Workload, inputs: tuple[Tensor, Tensor], t: Layout, tiles: cc.Shape
+    ) -> None:
         self.k, self.block, self.w, self.inputs, self.t, self.tiles = block.k, block, w, inputs, t, tiles
         self.c = c = Contraction.of(w)
         self.dtypes = w.inputs[0].dtype, w.inputs[1].dtype

@@ -49,7 +49,9 @@ def _space(w: cc.Workload) -> Iterator[cc.Config]:
 
 
 @cc.schedule("elementwise.gpu", _space)
-def elementwise(k: ir.Builder, w: cc.Workload, lanes: int, threads: int, turns: int = 1, runs: int = 1) -> None:
+def elementwise(
+    k: ir.Builder, w: cc.Workload, lanes: int, threads: int, turns: int = 1, runs: int = 1
+) -> None:
     """A thread has a vector in each of `turns` parts of the result, and reads all before it writes any."""
     shape, count = w.live.shape, math.prod(w.live.shape) // lanes
     part = ceil_div(count, turns * threads) * threads if turns > 1 else count

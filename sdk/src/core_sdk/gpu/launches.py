@@ -20,7 +20,7 @@ def spread(k: ir.Builder, shape: Sequence[int], threads: int, runs: int = 1) -> 
 
 
 def between(size: int, above: int, most: int | None = None) -> int:
-    """1 if a size is `above` one number and at `most` another, and else 0. A launch's blocks take it as a factor."""
+    """1 if a size is `above` one number and at `most` another, and else 0: a factor for a launch's blocks."""
     beyond = cc.least(cc.greatest(size - above, 0), 1)
     return beyond if most is None else beyond - between(size, most)
 

@@ -30,7 +30,9 @@ def fill_stages(k: ir.Builder, definition: cc.Compute, machine: cc.Machine, runs
         def store(index: Index, value: Expr, mask: Expr, stage: ir.Buffer = stage) -> None:
             k.store(stage, index[: stage.rank], value, mask)
 
-        _reduce(k, terms, axes, step.reduction.kind, store, {**layouts(terms, axes, machine)[0], "runs": runs})
+        _reduce(
+            k, terms, axes, step.reduction.kind, store, {**layouts(terms, axes, machine)[0], "runs": runs}
+        )
 
 
 def _pieces(x: Tensor, axes: cc.Shape, kind: cc.ReductionKind, splits: int) -> tuple[Tensor, cc.Shape]:

@@ -149,7 +149,7 @@ class CudaExecutable(cc.Executable):
         numbers = [*np.frombuffer(self._sizes, np.int32), *results[first:]]
         values = {size.name: int(n) for size, n in zip(plan.given + plan.counted, numbers, strict=True)}
         for spec, result in zip(self._results[:first], results, strict=False):
-            result.shape = cc.resolve(spec.sizes or spec.shape, values)
+            result.shape = cc.sizes.resolve(spec.sizes or spec.shape, values)
 
     def _sources(self, inputs: Sequence[cc.Array | Resident], stream: int) -> list[int]:
         """Where the inputs are on the GPU, once `stream` has done what is queued."""

@@ -7,7 +7,7 @@ from support import random_array, relative_error
 
 import core_compiler as cc
 from core_compiler import ops
-from core_plugin_cuda import grids, masks
+from core_plugin_cuda import costs, grids, masks
 from core_sdk import interpreter
 
 BATCH, LENGTH = cc.Size.free("batch", 2), cc.Size.free("length", 300)
@@ -49,6 +49,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def small_stands_for_large(monkeypatch):
     monkeypatch.setattr(masks, "_WORTH", 0)
+    monkeypatch.setattr(costs, "_SPACE", None)
 
 
 def lowered(name, target):

@@ -101,3 +101,20 @@ def test_suppression_is_greedy(target, count, limit):
     boxes = np.concatenate([corner, corner + extent], 2).astype(np.float32)
     arrays = [boxes, np.array([count + 1, 41, 0]), np.array(0.3137, np.float32)]
     np.testing.assert_array_equal(*computed(ops.suppress, arrays, target, limit=limit))
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "center"),
+    sized([((2, 96, 8, 10), True), ((1, 170, 33, 3), False)], [((8, 4096, 32, 10), True)]),
+)
+def test_a_large_group_norm_reads_whole_pixels(target, shape, center):
+    x, graph = RNG.normal(30, 1, shape).astype(np.float32), cc.Graph()
+    graph.output("y", ops.normalize(graph.input("x", shape), axes=(1, 3), epsilon=1e-5, center=center))
+    lowering = cc.lower(graph, machine := f"{target} -multiprocessors=1")
+    assert "pixels" in lowering.selections[0].config
+    (result,) = (
+        interpreter.run(lowering, {"x": x})
+        if target == INTERPRETED
+        else cc.compile(graph, machine).run({"x": x})
+    )
+    np.testing.assert_allclose(result, graph.evaluate({"x": x}, wide=True)[0], atol=2e-5)

@@ -4,8 +4,8 @@
     python benchmarks/gpu.py --large [product ...] [--peers eager graph reduce-overhead max-autotune]
 
 Both sides get the same network, with random weights, and inputs and outputs of the same types: PyTorch
-as a module whose batch norms are folded, and the target as its ONNX export with `precision=`. PyTorch is timed
-eagerly, as a replayed CUDA graph and under `torch.compile` with freezing; cuDNN is autotuned, TF32 is
+as a module whose batch norms are folded, and the target as its ONNX export with `precision=`. PyTorch is
+timed eagerly, as a replayed CUDA graph and under `torch.compile` with freezing; cuDNN is autotuned, TF32 is
 off, and half images are channels-last. Each figure is the median wall time from the call until the
 result is ready. Contenders are prepared in parallel, in processes of their own, and timed one at a
 time. It needs torch, torchvision and transformers.

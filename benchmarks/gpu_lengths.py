@@ -51,8 +51,9 @@ def main(folder):
         tokens(16)(2, np.random.default_rng(0)),
     )
     axes = {name: {0: "batch", 1: "length"} for name in example}
+    arguments = tuple(map(torch.from_numpy, example.values()))
     torch.onnx.export(
-        Narrowed(network, dtype).eval(), tuple(map(torch.from_numpy, example.values())), folder / "model.onnx",
+        Narrowed(network, dtype).eval(), arguments, folder / "model.onnx",
         input_names=list(example), dynamic_axes=axes, opset_version=17, dynamo=False,
     )  # fmt: skip
     saved = partial(save, folder, precision=None if options.precision == "fp32" else options.precision)
@@ -85,9 +86,8 @@ def main(folder):
         turns = iter(stream * 100)
         for runs in stream * 3:
             runs[name]()
-        print(
-            f"stream, {name}: {milliseconds(lambda: [next(turns)[name]() for _ in range(10)], 0.1) / 10:.3f} ms"
-        )
+        ten = milliseconds(lambda: [next(turns)[name]() for _ in range(10)], 0.1)
+        print(f"stream, {name}: {ten / 10:.3f} ms")
 
 
 if __name__ == "__main__":

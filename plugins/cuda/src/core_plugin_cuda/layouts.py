@@ -135,31 +135,31 @@ def steps_of(c: Contraction, dtype: DType) -> cc.Shape:
 class Costs(NamedTuple):
     """In nanoseconds on one multiprocessor, fitted as `costs.Costs` are."""
 
-    launch: float = 1330
-    cluster: float = 325
-    coupled: float = 162
+    launch: float = 951
+    cluster: float = 860
+    coupled: float = 209
     """For each step of a cluster's blocks, which wait for each other."""
-    product: float = 18.8
+    product: float = 14.5
     """Of a step, for a thousand sums. Narrow instructions add `narrow`, as a reciprocal."""
-    narrow: float = 0.0758
-    left: float = 1.25
+    narrow: float = 0.0507
+    left: float = 1.4
     """For a step's row to arrive. Then what a window adds, and the same for a column."""
-    windowed: float = 0.253
-    right: float = 0.591
-    end: float = 270
+    windowed: float = 0.246
+    right: float = 0.891
+    end: float = 230
     """For a team to store its tile."""
-    result: float = 28.9
+    result: float = 38.5
     """For a thousand bytes of results. Then for as many of other operands, and a thousand operations."""
-    operand: float = 16.2
-    operation: float = 4.72
-    cramped: float = 2.18
+    operand: float = 8.93
+    operation: float = 5.09
+    cramped: float = 4.62
     """What operands add when few registers are spare, as a reciprocal."""
-    exposed: float = 300
+    exposed: float = 56.5
     """For the tensor cores to drain and start again, if no other team has work for them."""
-    shared: float = 0.577
+    shared: float = 1.03
     """The share of those that is left when several warpgroups store together."""
-    memory: float = 30.7
-    overlap: float = 2.8
+    memory: float = 31
+    overlap: float = 2.57
 
 
 COSTS = Costs()

@@ -57,7 +57,7 @@ def lowered(name, target):
     graph.output("y", make(graph))
 
     def choose(w):
-        schedule = cc.candidates(w)[0].schedule
+        schedule = next(x.schedule for x in cc.candidates(w) if not x.refusal(w))
         marked = (x for x in schedule.space(w) if mark in (*x, *x.values()))
         return cc.Choice(schedule.name, next(marked)) if w.op in ("matmul", "conv", "attention") else None
 

@@ -59,21 +59,30 @@ def _negate_after_concat(value: Value, _: _Readers) -> Value | None:
     if value.op is not ops.concat or not any(negated := [x.op is ops.negate for x in value.inputs]):
         return None
     axis = value.attrs["axis"]
-    if axis != value.rank - 1 or not value.dtype.is_float:
+    if axis != value.rank - 1 or not value.dtype.is_float or cc.is_free(value.shape[axis]):
         return None
-    signs = np.repeat(np.where(negated, -1, 1), [int(x.shape[axis]) for x in value.inputs])
+    signs = np.repeat(np.where(negated, -1, 1), [x.shape[axis] for x in value.inputs])
     parts = (x.inputs[0] if x.op is ops.negate else x for x in value.inputs)
     return value.with_inputs(*parts) * signs.astype(value.dtype.numpy)
 
 
+def _counts_up(x: Value) -> bool:
+    """Whether `x` is evidently a tensor of positions, none of which is negative."""
+    while x.op is ops.reshape or (x.op is ops.add and cc.scalar(x.inputs[1]) == 0):
+        x = x.inputs[0]
+    return x.op is ops.arange and cc.scalar(x.inputs[0]) == 0
+
+
 def _unrepeated(x: Value, depth: int = 8) -> Value:
     """`x`, without the axes along which it is known only to repeat itself."""
-    if x.is_constant:
-        array = whole = x.array()
+    if x.is_constant and x.size:
+        array = x.array()
         for axis in range(x.rank):
             if (array == (first := array.take([0], axis))).all():
                 array = first
-        return x if array is whole or array.shape == whole.shape else cc.constant(array)
+        return x if array.shape == x.shape else cc.constant(array)
+    if x.op is ops.less_equal and cc.scalar(x.inputs[0]) == 0 and _counts_up(x.inputs[1]):
+        return cc.constant(True)
     if depth and x.op is ops.broadcast:
         return _unrepeated(x.inputs[0], depth - 1)
     if depth and x.op.role is cc.Role.ELEMENTWISE:
@@ -87,10 +96,10 @@ def _shrink_bias(value: Value, _: _Readers) -> Value | None:
         return None
     *operands, bias = value.inputs
     small = _unrepeated(bias)
+    if cc.scalar(small) != 0 and small.shape == bias.shape:
+        return None
     found = value.with_inputs(*operands, *[small] * (cc.scalar(small) != 0))
-    return (
-        found if found.shape == value.shape and (small.shape != bias.shape or cc.scalar(small) == 0) else None
-    )
+    return found if found.shape == value.shape else None
 
 
 def _padded(x: Value, axis: int) -> Value:

@@ -68,12 +68,11 @@ def _space(w: cc.Workload) -> Iterator[cc.Config]:
 def _build(k: Builder, w: cc.Workload, **config: Any) -> None:
     """Free rows get a kernel for each tier. The configuration is that of the highest."""
     machine, right, tiered = w.target.machine, layouts.shared_weights(w), layouts.has_free_rows(w)
-    make = Contraction.matmul if w.op == "matmul" else partial(Contraction.conv, **w.attrs)
-    c = make(w.live.inputs[0], right) if tiered else Contraction.of(w)
+    c = layouts.contraction(w, w.live.inputs[0], right) if tiered else Contraction.of(w)
     for most, runs in tiers(c.rows):
         chosen = dict(config if most == cc.bound(c.rows) else next(_ranked(w, most))[1])
         if chosen["unit"] == layouts.UNIT:
-            layout = layouts.Layout(*map(chosen.get, layouts.Layout._fields))
+            layout = layouts.Layout(*(chosen[name] for name in layouts.Layout._fields))
             (outer, inner), height = persistent.row_runs(w), layout.rows * layout.cluster
             is_dense = (
                 between(4 * inner - 3 * height * ceil_div(inner, height), -1) if math.prod(outer) != 1 else 1

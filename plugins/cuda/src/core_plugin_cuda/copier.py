@@ -105,7 +105,7 @@ def _copies(block: Sequence[Stmt], needed: set[Expr]) -> list[Stmt]:
 
 
 def _others(block: Sequence[Stmt]) -> list[Stmt]:
-    kept = []
+    kept: list[Stmt] = []
     for stmt in block:
         if isinstance(stmt, ir.For):
             kept.append(replace(stmt, body=_others(stmt.body)))

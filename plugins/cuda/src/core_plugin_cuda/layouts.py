@@ -54,7 +54,7 @@ class Operands(NamedTuple):
     @classmethod
     def of(cls, w: cc.Workload, x: Tensor, y: Tensor, batch: Expr) -> Operands | None:
         """`x` and `y` stand for the workload's inputs."""
-        c = Contraction.matmul(x, y) if w.op == "matmul" else Contraction.conv(x, y, **w.attrs)
+        c = contraction(w, x, y)
         left, window, depth = None, None, c.total_depth
         if depth == c.depth[-1]:
             left = Strided.of((c.rows, depth), lambda m, r: c.left(batch, m, ir.unravel(r, c.depth)))
@@ -72,6 +72,11 @@ class Operands(NamedTuple):
     @classmethod
     def in_place(cls, w: cc.Workload) -> Operands | None:
         return cls.of(w, w.inputs[0], shared_weights(w), *ir.counters([Contraction.of(w).batch]))
+
+
+def contraction(w: cc.Workload, x: Tensor, y: Tensor) -> Contraction:
+    """A workload's, with stand-ins for its inputs."""
+    return Contraction.matmul(x, y) if w.op == "matmul" else Contraction.conv(x, y, **w.attrs)
 
 
 def has_free_rows(w: cc.Workload) -> bool:

@@ -147,8 +147,8 @@ class _Block:
         left.copy(k, self.lefts.address((stage, 0)), signal, top, part * self.depth, tap)
         to, asks = self.rights.address((stage, 0)), (number % t.cluster).eq(rank)
         if operands.right:
-            corner = (self._left(across), step * self.depth)[:: -1 if operands.deep else 1]
-            Source("right", operands.right, unit.right, t.cluster).copy(k, to, signal, *corner, asks=asks)
+            row, column = (self._left(across), step * self.depth)[:: -1 if operands.deep else 1]
+            Source("right", operands.right, unit.right, t.cluster).copy(k, to, signal, row, column, asks=asks)
         else:
             packed = self._packed(unit)
             start = pointer(packed, ir.ravel((batch, across, step, 0), packed.shape))

@@ -54,7 +54,7 @@ class TensorMap(NamedTuple):
         panel = np.zeros(inside.shape, source.dtype)
         panel[inside] = source[self.start + places[inside] @ self.strides]
         lanes, chunks = CHUNK // self.size, np.arange(panel.size * self.size // CHUNK)
-        return panel.reshape(-1, lanes)[chunks ^ chunks // 8 % (self.width // lanes)].ravel()
+        return np.ravel(panel.reshape(-1, lanes)[chunks ^ chunks // 8 % (self.width // lanes)])
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,7 +55,7 @@ def _scan(
             if carried:
                 earlier = ir.guard(exists & (piece > 0), carried[line, piece - 1, column], identity)
                 before = k.let(reduction.combine(earlier, before))
-            results = [
+            results: list[tuple[Index, Expr, Expr]] = [
                 (index, reduction.combine(before, ir.join(prefixes[n * lanes : (n + 1) * lanes])), present)
                 for n, (index, present) in enumerate(places)
             ]

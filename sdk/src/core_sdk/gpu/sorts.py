@@ -113,8 +113,8 @@ class _Sorter:
                         self._order(memory, low, low ^ (2 * gap - 1) if gap == 1 << level else low + gap)
             k.barrier()
             for at, (row, run, i) in places.items():
-                for part, x in zip(out, memory, strict=True):
-                    k.store(part, (row, run, i), x[at], (row < rows) & (i < kept))
+                for part, source in zip(out, memory, strict=True):
+                    k.store(part, (row, run, i), source[at], (row < rows) & (i < kept))
 
     def _order(self, memory: list[Buffer], low: Expr, high: Expr) -> None:
         k, (keys, positions) = self.k, memory

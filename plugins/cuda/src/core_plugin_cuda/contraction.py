@@ -50,7 +50,7 @@ def refusal(w: cc.Workload) -> str | None:
 
 def _ranked(w: cc.Workload, rows: int | None = None) -> Iterator[tuple[float, cc.Config]]:
     """Both families by their models, for all the rows or for some."""
-    p, staying = tiling.Problem.of(w), layouts.ranked(w, rows)
+    p, staying = tiling.Product.of(w), layouts.ranked(w, rows)
     passing = costs.ranked(p._replace(rows=rows or p.rows), w.target.machine)
     first = next(passing)
     operands = layouts.Operands.in_place(w) if staying else None
@@ -80,7 +80,7 @@ def _build(k: Builder, w: cc.Workload, **config: Any) -> None:
             persistent.contract(k, w, layout, right, runs * is_dense)
             if not (runs := runs * (1 - is_dense)):
                 continue
-            chosen = dict(next(costs.ranked(tiling.Problem.of(w)._replace(rows=most), machine))[1])
+            chosen = dict(next(costs.ranked(tiling.Product.of(w)._replace(rows=most), machine))[1])
         contract(k, machine, c, w, Tiling(**chosen), most, runs, packs=not tiered)
 
 

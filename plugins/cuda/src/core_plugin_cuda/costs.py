@@ -11,7 +11,7 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import ceil_div
 
-from .tiling import Problem, Tiling, share, shared_bytes, tilings
+from .tiling import Product, Tiling, share, shared_bytes, tilings
 
 _SPACE = 1024
 
@@ -89,7 +89,7 @@ _FITTED = {
 COSTS = {unit: Costs(**{name: row[n] for name, row in _FITTED.items()}) for n, unit in enumerate(_UNITS)}
 
 
-def microseconds(t: Tiling, p: Problem, machine: cc.Machine) -> Any:
+def microseconds(t: Tiling, p: Product, machine: cc.Machine) -> Any:
     """An estimate of the time that the kernel adds to a model's."""
     c, steps = COSTS[t.unit], ceil_div(p.depth, t.depth * t.split)
 
@@ -127,7 +127,7 @@ def microseconds(t: Tiling, p: Problem, machine: cc.Machine) -> Any:
     return (c.launch + c.crowded * (together == room) + running) / 1000
 
 
-def ranked(p: Problem, machine: cc.Machine) -> Iterator[tuple[float, cc.Config]]:
+def ranked(p: Product, machine: cc.Machine) -> Iterator[tuple[float, cc.Config]]:
     """The useful tilings, each after its microseconds by the model, the fastest first."""
     tables = tilings(p, machine)
     times = np.concatenate([microseconds(t, p, machine) for t in tables])

@@ -16,7 +16,7 @@ from . import copier, tensormaps
 from .intrinsics import CHUNK
 from .tensormaps import Strided
 from .tiles import only
-from .tiling import Problem
+from .tiling import Product
 
 UNIT = "persistent"
 STEP_BYTES = 128
@@ -171,7 +171,7 @@ COSTS = Costs()
 
 
 class Work(NamedTuple):
-    problem: Problem
+    problem: Product
     steps: int
     stored: int
     """The bytes in an element of the result."""
@@ -187,7 +187,7 @@ class Work(NamedTuple):
         operations = sum(8 if name in ir.MATH_FUNCTIONS else 1 for name in names)
         steps = math.prod(steps_of(Contraction.of(w), w.inputs[0].dtype))
         copied = 0 if Operands.in_place(w) else w.inputs[0].nbytes / 1000
-        return cls(Problem.of(w), steps, w.output.dtype.size, operations, copied)
+        return cls(Product.of(w), steps, w.output.dtype.size, operations, copied)
 
 
 def microseconds(t: Layout, work: Work, cores: int, c: Costs = COSTS) -> float:

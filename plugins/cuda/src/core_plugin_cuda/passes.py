@@ -83,6 +83,8 @@ def _unrepeated(x: Value, depth: int = 8) -> Value:
         return x if array.shape == x.shape else cc.constant(array)
     if x.op is ops.less_equal and cc.scalar(x.inputs[0]) == 0 and _counts_up(x.inputs[1]):
         return cc.constant(True)
+    if depth and x.op is ops.reshape and (small := _unrepeated(x.inputs[0], depth - 1)).size == 1:
+        return ops.reshape(small, shape=())
     if depth and x.op is ops.broadcast:
         return _unrepeated(x.inputs[0], depth - 1)
     if depth and x.op.role is cc.Role.ELEMENTWISE:

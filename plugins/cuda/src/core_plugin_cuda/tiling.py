@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
         return np.clip(65536 // (self.threads * self.registers), 1, 1024 // self.threads)
 
 
-class Problem(NamedTuple):
+class Product(NamedTuple):
     batch: int
     rows: int
     columns: int
@@ -59,7 +59,7 @@ class Problem(NamedTuple):
     """The bytes of the result and of the fused ops' operands, for each element of the result."""
 
     @classmethod
-    def of(cls, w: cc.Workload) -> Problem:
+    def of(cls, w: cc.Workload) -> Product:
         c, anchor = Contraction.of(w), w.group.anchor
         fused = [x for x in w.group.inputs if x.size == anchor.size and x not in anchor.inputs]
         traffic = sum(x.dtype.size for x in (w.group.root, *fused))
@@ -111,14 +111,14 @@ def sum_pitch(t: Tiling) -> Any:
     return t.columns + 16 * (t.columns % 32 == 0) * ("mma" in t.unit)
 
 
-def shared_bytes(t: Tiling, p: Problem, steps: Any) -> Any:
+def shared_bytes(t: Tiling, p: Product, steps: Any) -> Any:
     padded = {"fma": t.rows, "outer": t.depth}.get(t.unit, 0)
     tiles = (t.rows + t.columns) * t.depth * p.size + 16 * padded
     sums = 4 * t.rows * sum_pitch(t) * (t.slices * (t.slices > 1) + (t.split > 1))
     return np.minimum(t.stages, steps) * tiles + sums + 512
 
 
-def _useful(t: Tiling, p: Problem, machine: cc.Machine) -> Tiling:
+def _useful(t: Tiling, p: Product, machine: cc.Machine) -> Tiling:
     """Those that fit the machine, repeat no other, and are not mostly padding."""
     steps = ceil_div(p.depth, t.depth * t.split)
     tiles = p.batch * ceil_div(p.rows, t.rows) * ceil_div(p.columns, t.columns)
@@ -135,8 +135,11 @@ def _useful(t: Tiling, p: Problem, machine: cc.Machine) -> Tiling:
     return Tiling(t.unit, *(column[keep] for column in t[1:]))
 
 
-def tilings(p: Problem, machine: cc.Machine) -> list[Tiling]:
+def tilings(p: Product, machine: cc.Machine) -> list[Tiling]:
     """For each unit that can do the product, all its useful tilings as one of arrays."""
     tensor_cores = ["mma", "wgmma"] if "wgmma" in machine.features else ["mma"]
     units = ["fma", "outer"] if p.size == 4 else tensor_cores
     return [_useful(_well_formed(unit, p.size), p, machine) for unit in units]
+
+
+Problem = Product

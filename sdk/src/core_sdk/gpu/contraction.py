@@ -13,7 +13,7 @@ from core_compiler.ir import Expr, Index
 from ..algebra.contraction import Contraction
 from .launches import spread
 from .tiles import LANES, Fetch, Matrix, Tile, multiply
-from .tilings import Problem, Tiling, tilings
+from .tilings import Extents, Tiling, tilings
 
 
 class Store(Protocol):
@@ -150,11 +150,11 @@ def add_splits(k: ir.Builder, c: Contraction, parts: ir.Buffer, store: Store, th
         store(k, c.place(batch, m, n), total, n < c.columns)
 
 
-def problem(c: Contraction, dtype: cc.DType) -> Problem:
+def problem(c: Contraction, dtype: cc.DType) -> Extents:
     batch, row, group = ir.counters((c.batch, c.rows, ceil_div(c.total_depth, LANES)))
     vector = operands(c, batch)[0].vector(row, group * LANES)
     loads = sum(isinstance(x, ir.Load) for x in ir.walk(vector))
-    return Problem(c.batch, c.rows, c.columns, c.total_depth, dtype.size, loads)
+    return Extents(c.batch, c.rows, c.columns, c.total_depth, dtype.size, loads)
 
 
 def implement(k: ir.Builder, w: cc.Workload, c: Contraction, tiling: cc.Config) -> None:

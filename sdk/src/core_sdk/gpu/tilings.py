@@ -56,7 +56,7 @@ class Tiling(NamedTuple):
         return 2 * self.thread_rows * self.thread_columns + LANES * self.fetched + 16
 
 
-class Problem(NamedTuple):
+class Extents(NamedTuple):
     batch: int
     rows: int
     columns: int
@@ -99,7 +99,7 @@ _SHARED_BYTES, _THREADS, _REGISTERS = 228 << 10, 2048, 1 << 16
 """What a multiprocessor has room for."""
 
 
-def cycles(t: Tiling, p: Problem, machine: cc.Machine, c: Costs) -> Any:
+def cycles(t: Tiling, p: Extents, machine: cc.Machine, c: Costs) -> Any:
     """The model, for a tiling or for arrays of them."""
     blocks = p.batch * ceil_div(p.rows, t.rows) * ceil_div(p.columns, t.columns) * t.splits
     steps = ceil_div(p.depth, t.depth * t.splits)
@@ -155,7 +155,7 @@ def _every_tiling() -> Tiling:
     return Tiling(*np.array(found).T)
 
 
-def tilings(p: Problem, machine: cc.Machine) -> Iterator[cc.Config]:
+def tilings(p: Extents, machine: cc.Machine) -> Iterator[cc.Config]:
     """Each sensible `Tiling` that fits the machine, the fastest by the model first."""
     t = _every_tiling()
     steps = ceil_div(p.depth, t.depth * t.splits)
@@ -177,3 +177,6 @@ def tilings(p: Problem, machine: cc.Machine) -> Iterator[cc.Config]:
     t = Tiling(*(field[sensible] for field in t))
     for n in np.argsort(cycles(t, p, machine, Costs()), kind="stable"):
         yield {name: int(field[n]) for name, field in zip(t._fields, t, strict=True)}
+
+
+Problem = Extents

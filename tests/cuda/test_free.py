@@ -74,8 +74,14 @@ def check(graph, run, sizes):
         assert relative_error(*run(inputs), *graph.evaluate(inputs, wide=True)) < 1e-3, (batch, length)
 
 
-@pytest.mark.parametrize("sizes", [[(2, 7)], pytest.param(SIZES, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("product", [(2, 7)]),
+        ("attention", [(2, 7)]),
+        *(pytest.param(x, SIZES, marks=pytest.mark.slow) for x in CASES),
+    ],
+)
 def test_each_tier_is_right_in_the_interpreter(name, sizes):
     graph, lowering, _ = lowered(name, "cuda -arch=sm_90 -multiprocessors=2")
 

@@ -84,11 +84,7 @@ def check(graph, run, sizes):
 )
 def test_each_tier_is_right_in_the_interpreter(name, sizes):
     graph, lowering, _ = lowered(name, "cuda -arch=sm_90 -multiprocessors=2")
-
-    def run(arrays):
-        return interpreter.run(lowering, dict(zip(lowering.graph.inputs, arrays, strict=True)))
-
-    check(graph, lambda inputs: lowering.run_by(run, inputs), sizes)
+    check(graph, lambda inputs: interpreter.run(lowering, inputs), sizes)
 
 
 def test_each_size_launches_one_tier_and_they_share_their_weights():

@@ -110,10 +110,7 @@ def configurations(graph, target, count, seed=0):
     """A seeded sample."""
     selection = cc.lower(graph, target).selections[-1]
     w = selection.workload
-    if w.op == "attention":
-        configs = list(flash.space(w))
-    else:
-        configs = [config for _, config in layouts.ranked(w)]
+    configs = list(flash.space(w)) if w.op == "attention" else [config for _, config in layouts.ranked(w)]
     sample = random.Random(seed).sample(configs, min(count, len(configs)))
     assert sample
     return [cc.Choice(selection.candidate.name, config) for config in sample]

@@ -51,8 +51,11 @@ def stft(
     n: Call, x: Value, step: Value, window: Value | None = None, length: Value | None = None, *, onesided: int
 ) -> Value:
     size = window.size if window else n.number(length) if length else x.shape[1]
-    places = np.arange(0, x.shape[1] - size + 1, n.number(step))[:, None] + np.arange(size)
-    frames = ops.gather(x if x.rank == 3 else t.unsqueeze(x, 2), cc.constant(places), axis=1)
+    hop = n.number(step)
+    t.expect(hop > 0, f"the frame step is {hop}, and must be positive")
+    shape = cc.greatest((x.shape[1] - size) // hop + 1, 0), size
+    places = t.iota(shape, 0) * hop + t.iota(shape, 1)
+    frames = ops.gather(x if x.rank == 3 else t.unsqueeze(x, 2), places, axis=1)
     return _transform(frames * t.unsqueeze(window, 1) if window else frames, size, 0, onesided)
 
 

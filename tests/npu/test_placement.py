@@ -215,3 +215,25 @@ def test_the_suite_catches_a_device_that_is_wrong_only_under_threads():
         accelerator(spoil=through_one_buffer), only=["drawn.matmul-float32.0", "device.own*"]
     ).failures
     assert "is right alone, and wrong from 4 threads at once" in failure.problem
+
+
+@pytest.mark.parametrize("hosted", [False, True])
+def test_state_and_loops_work_beside_what_is_offloaded(hosted):
+    class Library:
+        @cc.hookimpl
+        def offloads(self):
+            return [cc.Offload("library", lambda offer: None if offer.value.op is ops.matmul else "no")]
+
+    text = """<ir_version: 9, opset_import: ["": 20]>
+        g (float[8, 32] x, float[32, 32] w, int64 turns, float[n, 32] past)
+        => (float[8, 32] y, float[m, 32] now) {
+            rows = MatMul(x, w)
+            now = Concat<axis = 0>(past, rows)
+            y = Loop<body = b (int64 i, bool c, float[8, 32] v) => (bool d, float[8, 32] u) {
+                d = Identity(c) u = MatMul(v, w) }>(turns, "", rows) }"""
+    target = accelerator() if hosted else cc.Target.parse("llvm -device=library", cc.Registry(Library()))
+    session = cc.compile(onnx.parser.parse_model(text), target, state={"past": "now"}).session()
+    x = np.eye(8, 32, dtype=np.float32)
+    for turns in (1, 2):
+        (y,) = session.run({"x": x, "w": WEIGHTS, "turns": np.array(turns)})
+        np.testing.assert_allclose(y, x @ np.linalg.matrix_power(WEIGHTS, turns + 1), 1e-3, 1e-5)

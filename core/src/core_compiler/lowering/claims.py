@@ -120,7 +120,7 @@ def rewritten(graph: Graph, claims: Sequence[Claim]) -> tuple[Graph, dict[Value,
                 rebuild(value).origin = origin
         taken |= {new[value]: claim for value in own or made}
         new[old] = new.get(claim.result, claim.result)
-    return graph.replaced({value: new.get(value, value) for value in graph.results}), taken
+    return graph.replaced({value: new.get(value, value) for value in graph.values()}), taken
 
 
 def sites(
@@ -128,7 +128,7 @@ def sites(
 ) -> tuple[Site, ...]:
     """A site for each claim, and for each node's ops that have one reason to run on the `rest`."""
     claimed = {member: claim for claim in claims for member in claim.members}
-    old, live = set(graph.values()), set(graph.results)
+    old, live = set(graph.values()), {*graph.results, *graph.kept.values()}
     for value in reversed(computed(graph)):  # A result may do without some of what its members read.
         if value in live:
             claim = claimed.get(value)

@@ -24,7 +24,7 @@ from .contract import CHECKS, Subject
 from .outcome import Failure, Outcome
 from .trials import Batch, Trial
 
-_THREADS, _FREE = "device.own_code_under_threads", "sizes.free"
+_THREADS, _FREE = "device.own_code_under_threads", "device.free_sizes"
 _ENOUGH, _DRAWN = 16, 32
 """Cases are drawn until enough reach the target's own code. An accelerator gets a fixed number."""
 _TOGETHER = 8
@@ -77,7 +77,7 @@ def run(
 
     if schedule is None and _THREADS in wanted and (hosted or own_schedules) and suite.outcome.ok:
         suite.run_threads(reaching or list(islice(suite.reaching(suite.samples(draws)), _TOGETHER)))
-    if schedule is None and _FREE in wanted and (thorough or only) and not hosted and suite.outcome.ok:
+    if schedule is None and _FREE in wanted and not hosted and suite.outcome.ok:
         suite.run_free(range(3) if thorough else [0])
     if not only and schedule is None:
         offered = {x.name for _, x in target.registry.collect("strategies") if x.key in target.keys}

@@ -15,7 +15,7 @@ from core_sdk.gpu.winograd import transformed
 
 from .contraction import contract
 from .costs import best, ranked
-from .tiling import Problem, Tiling
+from .tiling import Product, Tiling
 
 _TRANSFORMS = 3.0
 """The microseconds that the two extra kernels take at the least."""
@@ -26,7 +26,7 @@ _BANDWIDTH = 20e3
 def _timed(w: cc.Workload, size: int) -> Iterator[tuple[float, cc.Config]]:
     (images, height, width, filters), channels = w.shape, w.inputs[0].shape[-1]
     tiles, machine = images * ceil_div(height, size) * ceil_div(width, size), w.target.machine
-    p = Problem((size + 2) ** 2, tiles, filters, channels, taps=1, size=4, traffic=4)
+    p = Product((size + 2) ** 2, tiles, filters, channels, taps=1, size=4, traffic=4)
     moved = p.batch * tiles * (channels + filters) + (p.batch - 9) * channels * filters
     extra = _TRANSFORMS + 4 * moved / (_BANDWIDTH * machine.cores)
     return ((time + extra, {"size": size, **config}) for time, config in ranked(p, machine))
@@ -39,7 +39,7 @@ def _ranked(w: cc.Workload) -> Iterator[tuple[float, cc.Config]]:
 def refusal(w: cc.Workload) -> str | None:
     if reason := winograd.refusal(w):
         return reason
-    direct, _ = next(ranked(Problem.of(w), w.target.machine))
+    direct, _ = next(ranked(Product.of(w), w.target.machine))
     return None if next(_ranked(w))[0] < direct else "a direct product should be faster"
 
 

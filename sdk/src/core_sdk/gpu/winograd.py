@@ -15,7 +15,7 @@ from ..algebra.contraction import Contraction
 from .contraction import contract, problem
 from .launches import spread
 from .teams import Team
-from .tilings import Costs, Problem, Tiling, cycles, tilings
+from .tilings import Costs, Extents, Tiling, cycles, tilings
 
 _CONTRAST = 64
 """Twice a CPU's, since tiles are smaller, and one that is summed directly holds up its whole launch."""
@@ -28,7 +28,7 @@ def _tiles(w: cc.Workload, size: int) -> cc.Shape:
 def _timed(w: cc.Workload, size: int) -> Iterator[tuple[float, cc.Config]]:
     """The configurations for one size of tile, each after its cycles by the model."""
     machine, costs = w.target.machine, Costs()
-    p = Problem((size + 2) ** 2, math.prod(_tiles(w, size)), w.shape[-1], w.inputs[0].shape[-1])
+    p = Extents((size + 2) ** 2, math.prod(_tiles(w, size)), w.shape[-1], w.inputs[0].shape[-1])
     moved = 4 * (p.batch * p.rows * (p.depth + p.columns) + w.inputs[0].size + w.output.size)
     transforms = 2.4 * costs.launch + costs.memory_byte * moved / machine.cores
     for config in tilings(p, machine):

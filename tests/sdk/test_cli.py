@@ -217,3 +217,16 @@ def test_demo(sdk):
     result = sdk("demo", "-t", "llvm", "--size", 32, "--json")
     (row,) = result.json["results"]
     assert result.status == 0 and 0 < row["error"] < 1e-4 and row["run_seconds"] > 0
+
+
+def test_each_command_takes_limits(sdk):
+    write_model("g (float[n, 24] a, float[24, 40] b) => (float[n, 40] c) { c = MatMul(a, b) }")
+    free = "m.onnx", "--limit", "n=50"
+    tuned = sdk("tune", *free, "--records", "r.jsonl", "--trials", 2, "--search", "random")
+    assert tuned.status == 0, tuned.err
+    assert [x.status for x in cc.records.read_records(Path("r.jsonl"))][:2] == ["ok", "ok"]
+    for command in (["verify"], ["bench", "--profile"], ["explain", "--ir", "--source"], ["compile"]):
+        result = sdk(*command, *free, "--records", "r.jsonl")
+        assert result.status == 0, result.err
+    a, b = np.float32(np.arange(72).reshape(3, 24)), np.ones((24, 40), np.float32)
+    assert np.array_equal(cc.load("m.ccm").run({"a": a, "b": b})[0], a @ b)

@@ -31,7 +31,7 @@ class Task:
         offered += [fallback] * (w.flops < 1e6)
         choices = [first, *(cc.Choice(c.name, dict(x)) for c in offered for x in c.schedule.space(w))]
         shapes = [*(x.shape for x in w.group.anchor.inputs[:2]), w.shape]
-        sizes = [n for shape in shapes for n in (1, 1, 1, 1, *shape)[-4:]]
+        sizes = [n for shape in shapes for n in (1, 1, 1, 1, *cc.bounds(shape))[-4:]]
         return cls(str(w), tuple(sizes), count, list({repr(choice): choice for choice in choices}.values()))
 
     @property

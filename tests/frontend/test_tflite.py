@@ -231,6 +231,18 @@ def test_a_mobilenet_stays_channels_last_and_in_its_type(dtype, target):
     assert {x.inputs[0].dtype for x in products} == {dtype}
 
 
+def test_spectra_and_matrices():
+    w = Writer()
+    x, axes = w.input(X), w.input(np.float32([0.0, -0.0, -1.0, 2.0]))
+    outputs = [w.op("ATAN2", x, X[::-1]), w.op("ATAN2", w.op("REVERSE_V2", axes, [0]), axes)]
+    for frames, lengths in ((w.op("RESHAPE", x, [6, 1, 4]), [1, 8]), (x, [4, 4])):
+        spectrum = w.op("RESHAPE", w.op("RFFT2D", frames, lengths, to=w.tensor("complex64")), [2, -1])
+        outputs += [w.op(kind, spectrum, to=w.tensor()) for kind in ("REAL", "IMAG", "COMPLEX_ABS")]
+    outputs += [w.op("MATRIX_DIAG", x), w.op("MATRIX_SET_DIAG", x, real(2, 3))]
+    places, options = w.input(np.int32([[0, 1], [2, 0]])), dict(options="SparseToDense", to=w.tensor())
+    agree(w, [*outputs, w.op("SPARSE_TO_DENSE", places, [3, 2], [4.0, 5.0], -1.0, **options)])
+
+
 def test_weights_stored_in_fewer_bits():
     w, dense = Writer(), dict(options="FullyConnected", to=None)
     x, scales = w.input(real(3, 64)), (rng.uniform(0.01, 0.02, 6).astype("f"), 0)

@@ -1,5 +1,6 @@
 """The operators that compute. Images are channels-last, and filters are [filter, *taps, channel]."""
 
+import math
 from typing import Any
 
 import core_compiler as cc
@@ -37,6 +38,7 @@ _FORMULAS = {
     "FLOOR_MOD": ops.mod,
     "FLOOR_DIV": lambda a, b: ops.floor(a / b) if a.dtype.is_float else (a - ops.mod(a, b)) / b,
     "RIGHT_SHIFT": lambda a, b: ops.shift_right(a, t.clip(b, 0, 8 * a.dtype.size - 1)),
+    "ATAN2": lambda y, x: _angle(y, x),
     "SELECT": lambda c, a, b: ops.where(t.per_channel(c, a.rank, 0) if c.rank == 1 < a.rank else c, a, b),
     "L2_NORMALIZATION": lambda x: x / ops.maximum(ops.sqrt(t.reduce(x * x, "sum", -1)), 1e-6),
 }
@@ -45,6 +47,13 @@ _REDUCTIONS = {
     **dict(REDUCE_MAX="Max", REDUCE_ANY="Max", REDUCE_MIN="Min", REDUCE_ALL="Min"),
 }
 _ACTIVATIONS = {0: ops.copy, 1: ops.relu, 3: _FORMULAS["RELU6"], 4: ops.tanh}
+
+
+def _angle(y: Value, x: Value) -> Value:
+    """One over a zero tells its sign."""
+    left, below = (ops.bit_or(ops.less(z, 0), ops.less(1 / z, 0)) for z in (x, y))
+    slope = ops.where(ops.equal(y, 0), y, y / x)
+    return ops.atan(slope) + ops.where(left, ops.where(below, -math.pi, t.full((), math.pi, y.dtype)), 0)
 
 
 @builtin(*_ALIKE, quantized=True)

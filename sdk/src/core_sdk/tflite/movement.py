@@ -224,6 +224,21 @@ def scatter(n: Call, indices: Value, updates: Value, shape: Value) -> Any:
     )
 
 
+@builtin("SPARSE_TO_DENSE")
+def densify(n: Call, indices: Value, shape: Value, values: Value, default: Value, **_: int) -> Any:
+    indices = indices if indices.rank == 2 else t.reshape(indices, (-1, 1))
+    empty = t.broadcast(t.reshape(default, ()), n.numbers(shape))
+    return standard(n, "ScatterND", empty, indices, t.broadcast(values, indices.shape[:1]))
+
+
+@builtin("MATRIX_DIAG", "MATRIX_SET_DIAG")
+def diagonal(n: Call, *inputs: Value) -> Value:
+    line = inputs[-1]
+    x = inputs[0] if inputs[1:] else t.full((*line.shape, line.shape[-1]), 0, line.dtype)
+    rows = t.pad(line, {-1: (0, x.shape[-2] - line.shape[-1])})
+    return ops.where(ops.equal(t.iota(x.shape, -2), t.iota(x.shape, -1)), t.unsqueeze(rows, -1), x)
+
+
 @move("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
 def blocks(n: Call, x: Value, *, block_size: int, **_: int) -> Value:
     (batch, height, width, depth), b = x.shape, block_size

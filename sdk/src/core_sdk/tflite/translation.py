@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 import core_compiler as cc
 
 from ..onnx.protos import MAX_DEPTH, TOO_DEEP
-from . import Signature, custom, layers, movement  # noqa: F401
+from . import Signature, custom, layers, movement, spectra  # noqa: F401
 from .flatbuffer import DAMAGE, Entry, File, Grid, Operator, Subgraph, Tensor
 from .table import MOVES
 
@@ -156,7 +156,8 @@ class _Writer:
             name = self.node("Tanh", name) if activation == _TANH else name
             if y.grid and not raw:
                 name = self.convert("QuantizeLinear", name, y.grid, y.code)
-            name = self.node("Cast", name, to=y.code)
+            if y.code != TensorProto.COMPLEX64:
+                name = self.node("Cast", name, to=y.code)
             if activation not in (0, _TANH):
                 name = self.clamped(name, y, *_BOUNDS[activation])
             self.names[number], activation = name, 0

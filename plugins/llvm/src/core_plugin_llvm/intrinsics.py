@@ -1,5 +1,7 @@
 """Dot-product instructions, in the form that the SDK's register tile looks for."""
 
+from dataclasses import replace
+
 from core_compiler.ir import Intrinsic
 from core_sdk.cpu import dot_intrinsic
 
@@ -29,6 +31,29 @@ def _dot(instruction: str, left: str, right: str, lanes: int, *features: str) ->
         declare={"llvm": definition},
         features=features,
     )
+
+
+def _codes_dot(bits: int, lanes: int, feature: str) -> Intrinsic:
+    """x86's product of signed bytes and unsigned codes. Without VNNI, sums of two must fit in 16 bits."""
+    totals, octets, pairs = f"<{lanes} x i32>", f"<{lanes * 4} x i8>", f"<{lanes * 2} x i16>"
+    function, operands = f"{totals} @codes.{bits}.{lanes}", f"{octets} %b, {octets} %left"
+    sums = f"%sums = call {totals} @llvm.x86.avx512.vpdpbusd.{lanes * 32}({totals} %totals, {operands})"
+    if feature == "avx2":
+        sums = f"""%pairs = call {pairs} @llvm.x86.avx2.pmadd.ub.sw({operands})
+  %fours = call {totals} @llvm.x86.avx2.pmadd.wd({pairs} %pairs, {pairs} splat (i16 1))
+  %sums = add {totals} %totals, %fours"""
+    definition = f"""define internal {function}({totals} %totals, <4 x i8> %a, {octets} %b) alwaysinline {{
+  %word = bitcast <4 x i8> %a to <1 x i32>
+  %words = shufflevector <1 x i32> %word, <1 x i32> poison, {totals} zeroinitializer
+  %left = bitcast {totals} %words to {octets}
+  {sums}
+  ret {totals} %sums
+}}"""
+    emit = {"llvm": f"call {function}({totals} $0, <4 x i8> $1, {octets} $2)"}
+    dot = dot_intrinsic(
+        "llvm", "int8", "uint8", lanes, emit=emit, declare={"llvm": definition}, features=[feature]
+    )
+    return replace(dot, name=f"codes.{bits}")
 
 
 def _wasm_dot(left: str) -> Intrinsic:
@@ -62,6 +87,9 @@ INTRINSICS = [  # of those with one name, the first that the CPU has is used
     _dot("x86.avx512.vpdpbusd.512", "uint8", "int8", 16, "avx512vnni"),
     _dot("x86.avx512.vpdpbusd.256", "uint8", "int8", 8, "avxvnni"),
     _dot("x86.avx512bf16.dpbf16ps.512", "bfloat16", "bfloat16", 16, "avx512bf16"),
+    *(_codes_dot(bits, 16, "avx512vnni") for bits in (4, 8)),
+    *(_codes_dot(bits, 8, "avxvnni") for bits in (4, 8)),
+    _codes_dot(4, 8, "avx2"),
     _dot("aarch64.neon.sdot", "int8", "int8", 4, "dotprod"),
     _dot("aarch64.neon.udot", "uint8", "uint8", 4, "dotprod"),
     _dot("aarch64.neon.usdot", "uint8", "int8", 4, "i8mm"),

@@ -27,6 +27,7 @@ def export(
     link: Annotated[bool, typer.Option(help="Also links a shared library and the example.")] = True,
     shape: options.Shapes = None,
     limit: options.Limits = None,
+    state: options.State = None,
     precision: options.Precision = None,
     records: options.Records = None,
     json: options.Json = False,
@@ -47,6 +48,7 @@ def export(
             link=link,
             shapes=options.shapes_of(shape),
             limits=options.shapes_of(limit),
+            state=options.state_of(state),
             precision=precision,
             records=records,
         )

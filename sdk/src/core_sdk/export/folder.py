@@ -40,6 +40,7 @@ def export(
     link: bool = True,
     shapes: Mapping[str, Sequence[int] | int] | None = None,
     limits: Mapping[str, Sequence[int] | int] | None = None,
+    state: Mapping[str, str] | None = None,
     precision: cc.Precision | None = None,
     records: str | os.PathLike[str] | None = None,
 ) -> Exported:
@@ -67,7 +68,7 @@ def export(
     notes = list(library.notes)
 
     weights = list(weights_file(program, library.header))
-    texts = sources(name, program.plan, library, weights)
+    texts = sources(name, program.plan, library, weights, state or {})
     sized = bool(program.plan.given or program.plan.counted)
     linked = binaries(library, name, texts, linker, sized=sized) if link else {}
     if link and not (linked or notes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
 import jinja2
@@ -14,13 +14,16 @@ import core_compiler as cc
 from .binaries import binary_names
 from .interface import Library
 from .sizes import Sizes
+from .state import State
 from .triples import architecture, system
 
 SIGNATURE = "Exported by core-compiler"
 """With the triple, in the first line of each file that a later export may replace. Examples are unsigned."""
 
 
-def sources(name: str, plan: cc.Plan, library: Library, weights: Sequence[memoryview]) -> dict[str, bytes]:
+def sources(
+    name: str, plan: cc.Plan, library: Library, weights: Sequence[memoryview], state: Mapping[str, str]
+) -> dict[str, bytes]:
     sizes = Sizes(name, plan)
     blanks = {
         **library.blanks,
@@ -31,6 +34,7 @@ def sources(name: str, plan: cc.Plan, library: Library, weights: Sequence[memory
         "arch": architecture(library.triple),
         "shared": binary_names(name, library.triple)[0],
         "sizes": sizes,
+        "state": State(sizes, state),
         "inputs": sizes.inputs,
         "outputs": sizes.outputs,
         "max_rank": max(1, *(len(x.shape) for x in (*sizes.inputs, *sizes.outputs))),

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from frontend.models import assert_close, model_of
+from frontend.test_state import STATE, by_hand, decoder, ids
 
 import core_compiler as cc
 from core_compiler import ops
@@ -145,3 +147,21 @@ def test_a_forked_child_raises_at_once_and_leaves_its_parent_working():
     process.join(20)
     assert process.exitcode == 0
     np.testing.assert_array_equal(held[0].run({"x": X})[0], held[1])
+
+
+def test_sessions_keep_their_caches_on_the_device_as_they_grow(torch):
+    module = cc.compile(decoder(), "cuda", state=STATE)
+    for _ in range(2):  # The second pair takes the first pair's memory.
+        sessions, steps = (module.session(), module.session()), [ids(1, n, n) for n in (5, 1, 500, 12, 1, 1)]
+        others = [(x + 1) % 20 for x in steps]
+        for x, y, first, second in zip(steps, others, by_hand(steps), by_hand(others), strict=True):
+            assert_close(sessions[0].run({"ids": x}), [first])
+            assert_close([np.asarray(sessions[1].run({"ids": torch.from_numpy(y).cuda()})[0])], [second])
+    assert all(x.program.plan.kept for x in module.modules.values())
+
+
+def test_a_counted_result_stays_on_the_device(torch):
+    module = cc.compile(model_of("y = NonZero(x)", {"x": X}), "cuda")
+    for floor in (3, 20, -1):
+        x = torch.from_numpy(X * (floor < X)).cuda()
+        assert torch.equal(torch.from_dlpack(module.run({"x": x})[0]), x.nonzero().T)

@@ -107,8 +107,9 @@ class Loaded:
         arguments = ((*pointers, *maps), (ctypes.c_void_p,) * len(pointers) + (None,) * len(maps))
         call(api.cuLaunchKernelEx, config, self._functions[step.kernel], arguments, 0)
 
-    def discard_last_graph(self) -> None:
-        call(api.cuGraphExecDestroy, self._graphs.pop())
+    def discard(self, graph: Any) -> None:
+        self._graphs[:] = [x for x in self._graphs if x is not graph]
+        call(api.cuGraphExecDestroy, graph)
 
     def free(self) -> None:
         if is_inherited():
@@ -116,7 +117,7 @@ class Loaded:
             return
         with self.gpu:
             while self._graphs:
-                self.discard_last_graph()
+                call(api.cuGraphExecDestroy, self._graphs.pop())
             while self._modules:
                 call(api.cuModuleUnload, self._modules.pop())
             self._owned.clear()

@@ -24,8 +24,8 @@ def export(folder, name):
     import networks
     import torch
 
-    network, inputs = networks.build(name), networks.inputs_for(name, 1)
     with torch.no_grad():
+        network, inputs = networks.build(name), networks.inputs_for(name, 1)
         networks.export(network, inputs, folder / f"{name}.onnx")
         return inputs, np.asarray(network(*map(torch.from_numpy, inputs.values())))
 

@@ -101,6 +101,18 @@ def test_masked_loads_whose_constant_addresses_stray(dtype):
     np.testing.assert_array_equal(padded, np.pad(x, (2, 3)))
 
 
+def test_the_source_leaves_a_driver_no_room_with_nan_or_negative_remainders():
+    """NVIDIA's turns a select by a plain comparison into a max that drops NaN, and takes `%` as unsigned."""
+    graph = cc.Graph()
+    graph.output("y", ops.relu(graph.input("x", (1,))))
+    graph.output("z", ops.rem(graph.input("a", (1,), "int32"), graph.input("b", (1,), "int32")))
+    module = cc.compile(graph, PORTABLE)
+    relu, rem = (code.decode().partition("_ = &")[2] for code in module.program.artifact.files.values())
+    assert str(0x7F80_0000) in relu and "%" not in rem
+    y, z = module.run({"x": [np.nan], "a": [-7], "b": [3]})
+    assert np.isnan(y[0]) and z[0] == -1
+
+
 def test_int64_keeps_all_of_its_bits():
     a, b = np.random.default_rng(0).integers(1, 2**63, (2, 50)) >> np.array([[0], [30]])
     np.testing.assert_array_equal(applied(lambda a, b: a / b - a * b, PORTABLE, a, b), a // b - a * b)

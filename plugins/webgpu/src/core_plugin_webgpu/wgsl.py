@@ -19,7 +19,7 @@ fn divide(a: f32, b: f32) -> f32 {  // A GPU's own may miss even an exact quotie
   return select(q, better, (better * b == a) & !(q * b == a));
 }"""
     types, missing_functions = _TYPES, frozenset(FORMULAS)
-    pointers, compares_nan, access_bytes, unroll = False, False, 16, ""
+    pointers, compares_nan, signed_remainder, access_bytes, unroll = False, False, False, 16, ""
     barrier, shared_barrier = "workgroupBarrier(); storageBarrier();", "workgroupBarrier();"
 
     def kernel(

@@ -54,7 +54,9 @@ class Dialect(ABC):
     missing_functions: frozenset[str] = frozenset()
     """Those of `FORMULAS` that the language lacks or computes badly. The formula stands in for float32."""
     compares_nan = True
-    """Whether `!=` is true of NaN, and `x != x` is never folded. If not, the printer tests the bits."""
+    """If not, each comparison also tests its operands' bits, so that no compiler can assume NaN away."""
+    signed_remainder = True
+    """Whether `%` takes negative integers. Vulkan's does not, so the printer divides and subtracts."""
     pointers = True
     """Without them, buffers are declared by `array`, and only `read` and `write` reach memory."""
     long_suffix = "LL"

@@ -93,7 +93,14 @@ class Expressions(Memory):
             columns += [list(self.spread(arg, x.lanes)) for arg in x.args[1:]]
         else:
             columns = [list(self.spread(arg, x.lanes)) for arg in x.args]
-        return tuple(self._apply(x, args) for args in zip(*columns, strict=True))
+        value = tuple(self._apply(x, args) for args in zip(*columns, strict=True))
+        if x.op in _COMPARISONS and x.args[0].dtype is DType.FLOAT32 and not self.dialect.compares_nan:
+            a, b = x.args
+            ordered = zip(value, self.spread(a.eq(a) & b.eq(b), x.lanes), strict=True)
+            return tuple(
+                p._replace(text=self.dialect.infix("&", p.text, q.text, x.dtype)) for p, q in ordered
+            )
+        return value
 
     def _affine(self, x: ir.Affine) -> Value:
         terms = list(zip(x.args, x.factors, strict=True))

@@ -24,6 +24,8 @@ def lowered(x: ir.Apply, dialect: Dialect) -> Expr | None:
                 is_nan = ir.bitcast(a, "uint32") & 0x7FFF_FFFF > 0x7F80_0000
                 return is_nan if x.op == "ne" else ~is_nan
             return ~a.eq(b) if x.op == "ne" else None
+        case "rem" if x.dtype.is_signed and min(a.lo, b.lo) < 0 and not dialect.signed_remainder:
+            return a - ir.binary("div", a, b) * b
         case "min" | "max":
             return ir.where(a < b if x.op == "min" else b < a, a, b)
         case "div" | "rem" if x.dtype.is_signed and a.lo == x.dtype.limits[0] and b.lo < 0 <= b.hi + 1:

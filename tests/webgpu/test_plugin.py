@@ -162,22 +162,25 @@ def test_a_module_for_another_gpu_is_refused_when_loaded(gpu):
     assert module.run({"x": [1, 2, 3, 4]})[0].tolist() == [2, 4, 6, 8]
 
 
-def test_a_loop_that_the_driver_would_cut_short_is_right_or_refused(gpu):
+def test_a_loop_that_the_driver_cuts_short_fails_the_run(gpu):
     @cc.op
     def counted(x):
         def build(k, out):
             total = k.register(0.0)
-            for _ in k.range(70_000):
-                k.set(total, total + x[0])
+            for _ in k.range(x[0].cast("int32").cast("index")):
+                k.set(total, total + 1)
             k.store(out, 0, total)
 
-        return cc.Procedure((1,), "float32", build, lambda x: x * 70_000)
+        return cc.Procedure((1,), "float32", build, lambda x: x)
 
-    if gpu.most_turns:
-        with pytest.raises(cc.DeviceError, match="may loop 70,001 times"):
-            applied(counted, PORTABLE, np.ones(1, np.float32))
-    else:
-        assert applied(counted, PORTABLE, np.ones(1, np.float32)) == 70_000
+    graph = cc.Graph()
+    graph.output("y", counted(graph.input("x", (1,))))
+    module = cc.compile(graph, PORTABLE)
+    for count in (3, 65_534, 65_535, 65_536, 70_000, 60_000):
+        try:
+            assert module.run({"x": [count]})[0] == count
+        except cc.DeviceError as error:
+            assert gpu.cuts_loops and count > 65_000 and "cuts short" in str(error)
 
 
 def test_a_wrong_adapter_lists_those_that_there_are(gpu):

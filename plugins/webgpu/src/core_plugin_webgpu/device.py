@@ -7,7 +7,7 @@ import numpy as np
 import wgpu
 
 import core_compiler as cc
-from core_sdk.driver import Argument, Call, Device, mesa
+from core_sdk.driver import Argument, Call, Device
 
 from .adapters import connect
 
@@ -20,9 +20,8 @@ class WebGpuDevice(Device):
     def __init__(self, target: cc.Target) -> None:
         super().__init__(target)
         self.gpu = connect(target.options)
-        self.description = self.gpu.adapter.summary
-        self.emulated = self.gpu.adapter.info["adapter_type"] == "CPU"
-        self.most_turns = mesa.MOST_TURNS if "llvmpipe" in self.description else None
+        self.description = name = self.gpu.adapter.summary
+        self.emulated, self.cuts_loops = "(CPU)" in name, "llvmpipe" in name
 
     def allocate(self, nbytes: int) -> wgpu.GPUBuffer:
         return self.gpu.create_buffer(size=nbytes, usage="STORAGE|COPY_SRC|COPY_DST")

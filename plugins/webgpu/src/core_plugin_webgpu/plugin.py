@@ -36,7 +36,7 @@ def intrinsics() -> list[cc.ir.Intrinsic]:
 
 @cc.hookimpl
 def codegen(key: str) -> cc.Codegen | None:
-    return import_module(".wgsl", __package__).Codegen() if key == "webgpu" else None
+    return import_module(".wgsl", __package__).WgslCodegen() if key == "webgpu" else None
 
 
 @cc.hookimpl

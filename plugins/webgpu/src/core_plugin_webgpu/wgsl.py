@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import core_compiler as cc
 from core_compiler import DType, ir
-from core_sdk import driver
 from core_sdk.cfamily import FORMULAS, Dialect, Parameter
+from core_sdk.driver import Codegen, mesa
 
 _TYPES = {DType.BOOL: "bool"} | {DType(x): x[0] + x[-2:] for x in ("int32", "uint32", "float16", "float32")}
 
@@ -34,11 +34,10 @@ fn divide(a: f32, b: f32) -> f32 {  // A GPU's own may miss even an exact quotie
             "}",
         ]
 
-    def array(self, parameter: Parameter, number: int, element: str, count: int, written: bool) -> str:
-        if parameter.buffer.scope == "shared":
-            return f"var<workgroup> {parameter.name}: array<{element}, {count}>;"
-        access = "read_write" if written else "read"
-        return f"@group(0) @binding({number}) var<storage, {access}> {parameter.name}: array<{element}>;"
+    def array(self, p: Parameter, n: int, element: str, count: int, written: bool) -> str:
+        if p.buffer.scope == "shared":
+            return f"var<workgroup> {p.name}: array<{element}, {count}>;"
+        return f"@group(0) @binding({n}) var<storage, read{'_write' * written}> {p.name}: array<{element}>;"
 
     def allocate(self, name: str, buffer: ir.Buffer, dtype: DType, offset: int) -> str:
         return f"var {name}: array<{self.type(dtype)}, {max(buffer.size, 1)}>;"
@@ -74,7 +73,9 @@ fn divide(a: f32, b: f32) -> f32 {  // A GPU's own may miss even an exact quotie
         return f"({a} {symbol} {f'u32({b})' if symbol in ('<<', '>>') else b})"
 
 
-class Codegen(driver.Codegen):
+class WgslCodegen(Codegen):
+    most_turns = mesa.MOST_TURNS
+
     def dialect(self, target: cc.Target) -> Dialect:
         dialect = Wgsl()
         dialect.prelude = "enable f16;\n" * ("float16" not in target.machine.missing_dtypes) + Wgsl.prelude

@@ -177,7 +177,7 @@ class Dialect(ABC):
         """Declares a buffer of `dtype`. A shared one may go at byte `offset` of the block's memory."""
         return f"{self.type(dtype)} {name}[{max(buffer.size, 1)}] __attribute__((aligned(128)));"
 
-    def array(self, parameter: Parameter, number: int, element: str, count: int, written: bool) -> str:
+    def array(self, parameter: Parameter, number: int, element: str, count: int, written: bool, /) -> str:
         """Without `pointers`: declares parameter `number`, or a shared buffer, before the kernel.
 
         Its elements are vectors if it is read as such, and never written in smaller pieces.

@@ -9,6 +9,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,12 @@ import numpy as np
 import core_compiler as cc
 from core_compiler import Array
 
+from .loops import WATCHED
+
 _PADDING = 16
 """Memory comes in multiples of this, so that a kernel may see it as words or as vectors of them."""
+
+_ZEROS = np.zeros(4, np.uint8)
 
 _owners: dict[str, int] = {}
 
@@ -59,8 +64,8 @@ class Device(cc.Device):
     """The driver's name, for messages and for `claim`."""
     errors: tuple[type[Exception], ...] = ()
     """The driver's exceptions, which become `DeviceError`."""
-    most_turns: int | None = None
-    """Where a driver cuts long loops short: the turns that a thread may take in all."""
+    cuts_loops = False
+    """Whether it stops loops at the code generator's `most_turns`. A run that gets there then fails."""
 
     def __init__(self, target: cc.Target) -> None:
         claim(self.api)
@@ -109,11 +114,6 @@ class Device(cc.Device):
                 f"the module needs {', '.join(sorted(lacking))}, which {self.description} lacks; "
                 "compile it here"
             )
-        if self.most_turns and (turns := program.artifact.info["turns"]) > self.most_turns:
-            raise cc.DeviceError(
-                f"a thread of the module may loop {turns:,} times, and {self.description} gives wrong "
-                f"results past {self.most_turns:,}; use another device, or smaller inputs"
-            )
         return _Executable(self, program)
 
     @contextmanager
@@ -151,7 +151,24 @@ class _Executable(cc.Executable):
             calls = [
                 Call(x.kernel, tuple(map(self._argument, x.args)), x.tasks, x.threads) for x in plan.steps
             ]
-            self._launches = device.build(program.artifact, calls) if calls else ()
+            long = program.artifact.info.get("long", ()) if device.cuts_loops else ()
+            self._cut = device.allocate(_PADDING) if long else None
+            calls = [self._watched(x, program.artifact) if x.kernel in long else x for x in calls]
+            used = {x.kernel for x in calls}
+            files = {k: v for k, v in program.artifact.files.items() if k in used or not k.endswith(WATCHED)}
+            self._launches = device.build(replace(program.artifact, files=files), calls) if calls else ()
+
+    def _watched(self, call: Call, artifact: cc.Artifact) -> Call:
+        if call.kernel + WATCHED not in artifact.files:
+            raise self._too_long()
+        word = Argument(self._cut, 0, _PADDING, False)
+        return call._replace(kernel=call.kernel + WATCHED, args=(*call.args, word))
+
+    def _too_long(self) -> cc.DeviceError:
+        return cc.DeviceError(
+            f"the model has loops that {self._device.description} cuts short; "
+            "use a newer driver, another device, or smaller inputs"
+        )
 
     def _argument(self, ref: cc.Ref) -> Argument:
         number, offset = ref.at, 0
@@ -171,12 +188,19 @@ class _Executable(cc.Executable):
     def run_live(self, plan: cc.Plan, inputs: Sequence[Array], shapes: Sequence[cc.Shape]) -> list[Array]:
         device = self._device
         outputs = [np.empty(shape, x.dtype.numpy) for x, shape in zip(plan.outputs, shapes, strict=True)]
+        cut = np.zeros(4, np.uint8)
         with device._turn("running the model"):
+            if self._cut is not None:
+                device.copy_in(self._cut, _ZEROS)
             self._copy_in("input", inputs)
             device.launch(self._launches)
             for array, memory in zip(outputs, self._memory["output"], strict=True):
                 if array.size:
                     device.copy_out(_bytes(array), memory)
+            if self._cut is not None:
+                device.copy_out(cut, self._cut)
+        if self._cut is not None and cut.any():
+            raise self._too_long()
         return outputs
 
     def time(self, inputs: Sequence[Array], repeats: int) -> list[float]:

@@ -20,7 +20,7 @@ BUNDLE = Bundle(
 )
 
 MOST_TURNS = 65_535
-"""After so many turns of all its loops, a thread of this driver leaves each one early, and says nothing."""
+"""After so many turns of all its loops, a thread of Mesa 22 leaves each one early, and says nothing."""
 
 
 @cache

@@ -1,22 +1,29 @@
 """Products with weights of a few bits, which are unpacked in the register tile and nowhere else.
 
-Each lane of a word holds consecutive codes of one column, so a shift and a mask give a whole row of a panel.
+Each lane of a word holds consecutive codes of one column. So a shift and a mask give a row of a panel, or
+the four rows that a dot instruction takes. A tile sums one block, which is then scaled and added in memory.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import core_compiler as cc
-from core_compiler import DType, ceil_div, ir, ops
-from core_compiler.ir import Expr, Tensor
+from core_compiler import DType, ceil_div, ir
+from core_compiler.ir import Buffer, Expr, Tensor
 
+from ..algebra.packed import steps_of
 from .tile import Dot, Tile
 from .vectors import stage
 
+Reader = Callable[[Expr], Expr]
+
 _TILES = 8
 """In a task, whose panel stays in the cache meanwhile."""
-_AHEAD = 1024
-"""Words between the one that is read and the one that is prefetched."""
+_AHEAD = 4096
+"""Bytes between the codes that are read and those that are prefetched."""
+_LINE = 64
+_TWO_TO_23 = 0x4B00_0000
+"""The bits of the float32 whose lowest bit counts one."""
 
 
 def check(w: cc.Workload) -> str | None:
@@ -25,92 +32,171 @@ def check(w: cc.Workload) -> str | None:
     return "a block does not fill whole words" if w.attrs["block"] * w.attrs["bits"] % 32 else None
 
 
+def _dot(w: cc.Workload) -> Dot:
+    """`codes.N` is a dot instruction for int8 and uint8, which is right for codes of up to N bits."""
+    if w.attrs["rounds"] and w.dtype is DType.FLOAT32 and w.attrs["block"] <= 1 << 16:
+        for name in ("codes.8", "codes.4", "dot.int8.int8")[: 1 if w.attrs["bits"] == 8 else 3]:
+            if intrinsic := w.target.intrinsics.get(name):
+                return Dot(*ir.parse_type(intrinsic.params[0]), 4, intrinsic)
+    return Dot.plain(w.target.machine, w.dtype)
+
+
 def space(w: cc.Workload) -> Iterator[cc.Config]:
-    registers = w.target.machine.registers
-    for vectors in (4, 2, 3) if registers >= 32 else (2, 1):
-        yield {"vectors": vectors, "rows": max(min((registers - 2) // vectors - 1, 8), 1)}
+    """The width, and so the packing, does not depend on the rows."""
+    machine, needed = w.target.machine, ceil_div(w.shape[-1], _dot(w).lanes)
+    widths = (3, 4, 2) if machine.registers >= 32 else (2,)
+    for vectors in sorted(widths, key=lambda n: ceil_div(needed, n * machine.cores) * (n + 0.1 * (n == 2))):
+        yield {"vectors": vectors, "rows": max(min((machine.registers - 2) // vectors - 2, 8), 1)}
+
+
+class _Rows:
+    """The left operand as a matrix of whole blocks, which making this writes a kernel to fill.
+
+    For a dot instruction it holds bytes, in the order in which words give up their codes, and each block has
+    a `step` and an `offset`: minus its sum, times the zero point if that is one whole number.
+    """
+
+    def __init__(self, k: ir.Builder, w: cc.Workload, dot: Dot) -> None:
+        a, _, scales, zeros = w.live.inputs
+        (*outer, depth), self.block, self.each = a.shape, w.attrs["block"], 32 // w.attrs["bits"]
+        shape, self.k = (math.prod(outer), scales.shape[1]), k
+        self.values = k.workspace((*shape, self.block), DType.INT8 if dot.intrinsic else w.dtype)
+        self.steps, self.offsets = k.workspace(shape, w.dtype), k.workspace(shape, DType.INT32)
+        self.centred = not zeros.rank and zeros.dtype.size == 1
+        self.lanes = math.gcd(self.block, max(dot.lanes, self.each))
+        for row in k.parallel(*outer):
+            for number in k.range(shape[1]):
+                place = (ir.ravel(row, outer), number)
+
+                def read(at: Expr) -> Expr:
+                    r = number * self.block + at
+                    return ir.splat(ir.guard(r < depth, a[(*row, r)]).cast(w.dtype), self.lanes)
+
+                if dot.intrinsic:
+                    total = self._round(place, read)
+                    k.store(
+                        self.offsets, place, -total * (zeros[()].cast(DType.INT32) if self.centred else 1)
+                    )
+                    continue
+                step, inverse = self._steps(read) if w.attrs["rounds"] else (None, None)
+                for at in k.vectors(self.block, self.lanes):
+                    value = read(at) if step is None else ir.unary("rint", read(at) * inverse) * step
+                    k.store(self.values, (*place, at), value)
+
+    def _steps(self, read: Reader) -> tuple[Expr, Expr]:
+        """Magnitudes are compared by their bits, among which a NaN's are the greatest."""
+        k, real = self.k, self.steps.dtype
+        peak = k.register(ir.const(0, f"int{real.size * 8}"), self.lanes)
+        for at in k.vectors(self.block, self.lanes):
+            k.set(peak, ir.maximum(peak, ir.bitcast(ir.unary("fabs", read(at)), peak.dtype)))
+        step, inverse = steps_of(k.let(ir.bitcast(ir.fold_lanes(ir.maximum, k.let(peak)), real)))
+        return k.let(step), k.let(inverse)
+
+    def _round(self, place: ir.Index, read: Reader) -> Expr:
+        """Stores a block's bytes and its step, and gives their sum."""
+        k, each, (step, inverse) = self.k, self.each, self._steps(read)
+        order = [n // each * each + n % 4 * (each // 4) + n % each // 4 for n in range(self.lanes)]
+        total = k.register(ir.const(0, DType.INT32), self.lanes)
+        for at in k.vectors(self.block, self.lanes):
+            whole = k.let(ir.unary("rint", read(at) * inverse).cast(DType.INT32))
+            k.set(total, total + whole)
+            k.store(self.values, (*place, at), ir.shuffle([whole], order).cast(DType.INT8))
+        k.store(self.steps, place, step)
+        return ir.fold_lanes(lambda x, y: x + y, k.let(total))
 
 
 class _Panels:
-    """The codes as words, and the scales and zero points, each in the order in which a panel reads them."""
+    """The codes, the scales and the zero points, each in the order in which a panel reads them."""
 
-    def __init__(self, k: ir.Builder, w: cc.Workload, dot: Dot, width: int) -> None:
+    def __init__(self, k: ir.Builder, w: cc.Workload, dot: Dot, vectors: int) -> None:
         _, codes, scales, zeros = w.live.inputs
-        self.k, self.dot, self.width, self.depth = k, dot, width, w.live.inputs[0].shape[-1]
-        self.bits, self.block = w.attrs["bits"], w.attrs["block"]
+        self.k, self.dot, self.vectors, self.width = k, dot, vectors, vectors * dot.lanes
+        self.real, self.bits, self.blocks = w.dtype, w.attrs["bits"], scales.shape[1]
+        self.words = w.attrs["block"] * self.bits // 32
 
-        def word(column: Expr, step: Expr) -> Expr:
-            places = ((n, (column, step * 4 + n)) for n in range(4))
-            parts = [
-                ir.guard(ir.inside(at, codes.shape), codes[at]).cast(DType.UINT32) << 8 * n
-                for n, at in places
-            ]
-            return parts[0] | parts[1] | parts[2] | parts[3]
+        def laid(x: Tensor, steps: int, run: int) -> Buffer:
+            def element(panel: Expr, step: Expr, lane: Expr, part: Expr) -> Expr:
+                at = (panel * self.width + lane, step * run + part)
+                return ir.guard(ir.inside(at, x.shape), x[at])
 
-        def laid(x: Tensor) -> ir.Buffer:
-            def element(panel: Expr, step: Expr, lane: Expr) -> Expr:
-                return ir.guard((column := panel * width + lane) < x.shape[0], x[column, step])
+            shape = (ceil_div(x.shape[0], self.width), steps, self.width, run)
+            return stage(k, w.target.machine, cc.Compute(shape, element))
 
-            return stage(
-                k, w.target.machine, cc.Compute((ceil_div(x.shape[0], width), x.shape[1], width), element)
-            )
+        self.codes, self.scales = laid(codes, self.blocks * self.words, 4), laid(scales, self.blocks, 1)
+        self.zeros, self.left = laid(zeros, self.blocks, 1) if zeros.rank else zeros, _Rows(k, w, dot)
 
-        self.words = laid(cc.Compute((codes.shape[0], ceil_div(self.depth * self.bits, 32)), word))
-        self.scales, self.zeros = laid(scales), laid(zeros) if zeros.rank else zeros
+    def _vectors(self, x: Tensor, panel: Expr, step: Expr) -> list[Expr]:
+        """One step of a panel. It prefetches the step that is as far ahead in each of the three."""
+        if not isinstance(x, Buffer) or not x.rank:
+            return [x[()]] * self.vectors
+        stride, lanes = self.width * x.shape[3], self.dot.lanes * x.shape[3]
+        start = ir.ravel((panel, step), x.shape[:2]) * stride
+        ahead = ceil_div(_AHEAD * x.shape[1], 4 * self.width * self.codes.shape[1]) * stride
+        for line in range(0, stride, _LINE // x.dtype.size):
+            self.k.prefetch(x, start + ahead + line)
+        return [x.flat(start + j * lanes + ir.lane(lanes)) for j in range(self.vectors)]
 
-    def accumulate(self, tile: Tile, a: Tensor, rows: list[ir.Index], panel: Expr) -> None:
-        k, real, each = self.k, self.dot.total, 32 // self.bits
-        lanes = [j * self.dot.lanes + ir.lane(self.dot.lanes) for j in range(len(tile.totals[0]))]
-        for first, length in k.tiles(self.depth, self.block):
-            places = [(panel, first // self.block, lane) for lane in lanes]
-            scales = [k.let(self.scales[at].cast(real)) for at in places]
-            zeros = (self.zeros[ops.broadcast_index(at, self.zeros.shape)].cast(real) for at in places)
-            offsets = [k.let(-zero * scale) for zero, scale in zip(zeros, scales, strict=True)]
-            for start, count in k.tiles(length, each):
-                step = (first + start) // each
-                words = [k.let(self.words[panel, step, lane]) for lane in lanes]
-                for line in range(0, self.width, 16):
-                    k.prefetch(self.words, ir.ravel((panel, step, line), self.words.shape) + _AHEAD)
-                for n in range(count):
-                    codes = [(x >> n * self.bits & (1 << self.bits) - 1).cast(DType.INT32) for x in words]
+    def _codes(self, word: Expr, n: int, zero: Expr) -> Expr:
+        """The nth operand in a word: four codes for a dot instruction, or else one less its zero point."""
+        mask, shifted = (1 << self.bits) - 1, word >> n * self.bits
+        if self.dot.intrinsic:
+            return ir.bitcast(shifted & mask * 0x0101_0101, ir.parse_type(self.dot.intrinsic.params[2])[0])
+        if self.real is DType.FLOAT32 and zero.dtype.size == 1:  # which saves a conversion
+            return ir.bitcast(shifted & mask | _TWO_TO_23, self.real) - (zero.cast(self.real) + 2**23)
+        return (shifted & mask).cast(DType.INT32).cast(self.real) - zero.cast(self.real)
+
+    def multiply(self, sums: Buffer, at: Expr, first: Expr, height: int, panel: Expr) -> None:
+        """Adds the product of `height` rows, from `first`, and a panel to the rows of `sums` from `at`."""
+        k, dot, left = self.k, self.dot, self.left
+        for block in k.range(self.blocks):
+            tile, zeros = Tile(k, dot, height, self.vectors), self._vectors(self.zeros, panel, block)
+            if dot.intrinsic and left.centred:
+                tile.load(lambda i, _: left.offsets[first + i, block])
+            for step in k.range(self.words):
+                octets = self._vectors(self.codes, panel, block * self.words + step)
+                words = [k.let(ir.bitcast(x, DType.UINT32)) for x in octets]
+                for n in range(left.each // dot.group):
+                    r = step * left.each + n * dot.group + ir.lane(dot.group)
                     tile.multiply(
-                        lambda i: a[(*rows[i], first + start + n)],
-                        lambda j: ir.fma(codes[j].cast(real), scales[j], offsets[j]),
+                        lambda i: left.values[first + i, block, r],
+                        lambda j: self._codes(words[j], n, zeros[j]),
                     )
-
-
-def _heights(k: ir.Builder, left: Expr, heights: list[int]) -> Iterator[int]:
-    """A branch for each of the ascending `heights`, taken by the first that covers the rows `left`."""
-    if not heights[1:] or left.hi <= heights[0]:
-        yield heights[0]
-        return
-    with k.when(left <= heights[0]):
-        yield heights[0]
-    with k.otherwise():
-        yield from _heights(k, left, heights[1:])
+            scales = [k.let(x.cast(self.real)) for x in self._vectors(self.scales, panel, block)]
+            for i, j, total in tile:
+                part, scale, place = total.cast(self.real), scales[j], (at + i, j, ir.lane(dot.lanes))
+                if dot.intrinsic:
+                    scale *= left.steps[first + i, block]
+                if dot.intrinsic and not left.centred:
+                    part = ir.fma(
+                        zeros[j].cast(self.real), left.offsets[first + i, block].cast(self.real), part
+                    )
+                k.store(sums, place, ir.fma(part, scale, sums[place]))
 
 
 @cc.schedule("packed_matmul.cpu", space)
 def schedule(k: ir.Builder, w: cc.Workload, *, vectors: int, rows: int) -> None:
-    a, (*outer, columns), dot = w.live.inputs[0], w.live.shape, Dot.plain(w.target.machine, w.dtype)
-    panels, total = _Panels(k, w, dot, vectors * dot.lanes), math.prod(outer)
-    heights = {1, ceil_div(rows, 2), rows} if cc.is_free(total) else {total % rows or rows, min(total, rows)}
-    tiles = ceil_div(total, rows)
-    for part, panel in k.parallel(ceil_div(tiles, _TILES), ceil_div(columns, panels.width)):
-        for turn in k.range(ir.minimum(tiles - part * _TILES, _TILES)):
-            first = k.let((part * _TILES + turn) * rows)
-            for height in _heights(k, total - first, sorted(heights)):
-                # Rows past the last repeat it, and are not stored.
-                numbers = [ir.maximum(ir.minimum(first + i, total - 1), 0) for i in range(height)]
-                places = [tuple(map(k.let, ir.unravel(number, outer))) for number in numbers]
-                tile = Tile(k, dot, height, vectors)
-                panels.accumulate(tile, a, places, panel)
-                for n, wide in k.tile(panel, columns, panels.width):
-                    for i, j, sums in tile:
-                        if (lanes := min(wide - j * dot.lanes, dot.lanes)) > 0:
-                            with k.when(first + i < total):
-                                w.store(
-                                    k,
-                                    (*places[i], n + j * dot.lanes + ir.lane(lanes)),
-                                    ir.lanes_of(sums, 0, lanes),
-                                )
+    """A task covers its rows with the tallest tiles that fit, so a lone row costs only a row."""
+    (*outer, columns), dot = w.live.shape, _dot(w)
+    panels, total = _Panels(k, w, dot, vectors), math.prod(outer)
+    heights = {rows, ceil_div(rows, 3), 1} if cc.is_free(total) else {min(total, rows), total % rows or rows}
+    most = min(rows * _TILES, cc.bound(total))
+    for part, panel in k.parallel(ceil_div(total, most), ceil_div(columns, panels.width)):
+        count, done = k.assume(ir.minimum(total - part * most, most), 1, most), ir.as_expr(0)
+        sums = k.local((most, vectors, dot.lanes), w.dtype)
+        for i in k.range(count):
+            for j in range(vectors):
+                k.store(sums, (i, j, ir.lane(dot.lanes)), 0)
+        for height in sorted((n for n in heights if n <= most), reverse=True):
+            turns = k.assume((count - done) // height, 0, most // height)
+            for turn in k.range(turns):
+                at = k.assume(done + turn * height, 0, most - height)
+                panels.multiply(
+                    sums, at, k.assume(part * most + at, 0, cc.bound(total) - height), height, panel
+                )
+            done = k.assume(done + turns * height, 0, most)
+        for i in k.range(count):
+            row = [k.let(x) for x in ir.unravel(k.assume(part * most + i, 0, cc.bound(total) - 1), outer)]
+            for n, wide in k.tile(panel, columns, panels.width):
+                for start, lanes in k.tiles(wide, dot.lanes):
+                    found = sums[i, start // dot.lanes, ir.lane(lanes)]
+                    w.store(k, (*row, n + start + ir.lane(lanes)), found)

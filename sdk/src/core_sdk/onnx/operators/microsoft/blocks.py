@@ -37,7 +37,7 @@ def matmul(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    """`accuracy_level` permits rounding `a`, which is not done."""
+    """Of the types that `accuracy_level` permits for `a`, only 8-bit integers are taken."""
     t.expect(not weight_prepacked, "its weights were rearranged for one GPU; export them plain")
     t.expect(a.shape[-1] == k and bits in (2, 4, 8), f"it takes {k} features, and weights of 2, 4 or 8 bits")
     blocks = ceil_div(k, block_size)
@@ -51,7 +51,7 @@ def matmul(
     if groups:  # GPTQ's order: the features of a block are not neighbours
         groups, block = call.indices(t.narrow(groups, 0, 0, k), blocks), 1
         scales, zeros = (ops.gather(x, groups, axis=1) if x.rank else x for x in (scales, zeros))
-    y = packed_matmul(a, codes, scales, zeros, bits=bits, block=block)
+    y = packed_matmul(a, codes, scales, zeros, bits=bits, block=block, rounds=accuracy_level == 4 and not groups)
     return t.cast(y + t.widen(bias) if bias else y, a.dtype)
 
 

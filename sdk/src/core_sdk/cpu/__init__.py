@@ -3,6 +3,7 @@
 import core_compiler as cc
 
 from . import attention, bottleneck, depthwise, packed, pools, procedures, product, rows, vectors, winograd
+from .bands import find_bands
 from .signs import match_signs
 from .tile import Dot, Tile, dot_intrinsic
 from .transposes import detach_transposes
@@ -17,6 +18,7 @@ STRATEGIES = [
     cc.Strategy("packed_matmul", "cpu", packed.schedule, check=packed.check),
     cc.Strategy("bottleneck", "cpu", bottleneck.schedule),
     cc.Strategy("attention", "cpu", attention.attention, check=attention.check),
+    cc.Strategy("banded_attention", "cpu", attention.attention, check=attention.check),
     cc.Strategy("softmax", "cpu", rows.softmax, check=rows.check),
     cc.Strategy("normalize", "cpu", rows.normalize, check=rows.check),
     cc.Strategy("pool", "cpu", pools.separable, check=pools.check),
@@ -29,6 +31,7 @@ STRATEGIES = [
 ]
 PASSES = [
     cc.Pass("signs.cpu", "lower", match_signs, key="cpu"),
+    cc.Pass("bands.cpu", "lower", find_bands, key="cpu"),
     cc.Pass("bottlenecks.cpu", "lower", bottleneck.fuse_bottlenecks, key="cpu", priority=-10),
     cc.Pass("transposes.cpu", "lower", detach_transposes, key="cpu", priority=-20),
 ]

@@ -60,3 +60,22 @@ def test_a_given_mask_keeps_its_holes_and_its_empty_rows(target, queries):
     given[:, 650:] = given[-1] = LOWEST
     (y,) = module.run(inputs | {"bias": given})
     assert relative_error(y, expected(*inputs.values(), given)) < 1e-5
+
+
+def test_repeated_heads_and_the_guard_against_nan_cost_no_pass_over_the_cache():
+    """As PyTorch exports `scaled_dot_product_attention`."""
+    graph, rng = cc.Graph(), np.random.default_rng(2)
+    queries, keys = cc.Size.free("queries", 20), cc.Size.free("keys", 200)
+    q, k, v = operands(graph, queries, keys, (2, 3), 16)
+    k, v = (ops.broadcast(ops.reshape(x, shape=(1, *x.shape)), shape=(1, 2, 3, keys, 16)) for x in (k, v))
+    q, k, v = (ops.reshape(x, shape=(1, 6, *x.shape[-2:])) for x in (q, k, v))
+    scores = q @ ops.transpose(k, axes=(0, 1, 3, 2)) * 0.25 + graph.input("bias", (queries, keys))
+    weights = ops.softmax(scores, axis=3)
+    graph.output("y", ops.where(ops.invert(ops.equal(weights, weights)), 0, weights) @ v)
+    module = cc.compile(graph, TARGETS[0])
+    assert "6, keys" not in module.explain() and "reduce(float32" not in module.explain()
+    for count in (2, 20):
+        inputs, bias = arrays(rng, count, 150, (2, 3), 16), np.zeros((count, 150), np.float32)
+        right = expected(*inputs.values(), bias).reshape(1, 6, count, 16)
+        bias[0], right[:, :, 0] = -np.inf, 0
+        assert relative_error(module.run(inputs | {"bias": bias})[0], right) < 1e-5

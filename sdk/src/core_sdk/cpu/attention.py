@@ -208,8 +208,8 @@ class _Block:
     def _store(self) -> None:
         k, h, lanes = self.k, self.h, self.lanes
         for row, tall in k.tiles(self.size, lanes):
-            share = k.let(h.share(self.totals[row + ir.lane(tall)]))
+            total = k.let(self.totals[row + ir.lane(tall)])
             for first, wide in k.tiles(h.features, lanes):
-                square = [self.results[first + n, row + ir.lane(tall)] * share for n in range(wide)]
+                square = [h.mean(self.results[first + n, row + ir.lane(tall)], total) for n in range(wide)]
                 for i, line in enumerate(transposed(k, square, lanes)):
                     h.w.store(k, (*self.head, self.start + row + i, first + ir.lane(wide)), line)

@@ -26,8 +26,12 @@ def banded_attention(
     bias: Tensor | None = None,
     *,
     scale: float,
+    zeroes: bool = False,
 ) -> cc.Compute:
-    """`attention`, in which a query sees the keys from its entry of the [..., S, 1] `firsts` to its stop."""
+    """`attention`, in which a query sees the keys from its entry of the [..., S, 1] `firsts` to its stop.
+
+    If it `zeroes`, a query whose softmax is NaN, as when it sees no key, gives zeros.
+    """
     real = q.dtype.accumulator
 
     def element(*i: Expr) -> Expr:
@@ -38,9 +42,14 @@ def banded_attention(
         )
 
     shape = ops.broadcast_shape(firsts.shape, stops.shape, k.shape[-2:-1], bias.shape if bias else ())
-    result = ops.attention.define(q, k, v, cc.Compute(shape, element), scale=scale)
+    ones = cc.Compute((*v.shape[:-1], 1), lambda *_: ir.const(1, v.dtype))
+    result, total = (
+        ops.attention.define(q, k, x, cc.Compute(shape, element), scale=scale) for x in (v, ones)
+    )
     assert isinstance(result, cc.Compute)
-    return result
+    if not zeroes:
+        return result
+    return cc.Compute(result.shape, lambda *i: ir.where(total[(*i[:-1], 0)] > 0, result[i], 0))
 
 
 def _plain(x: Value) -> Value:
@@ -106,8 +115,34 @@ def _banded(value: Value, _: Mapping[Value, int]) -> Value | None:
     return banded_attention(q, k, v, *_searched(bias), bias, **value.attrs)
 
 
+def _zeroing(value: Value, _: Mapping[Value, int]) -> Value | None:
+    """PyTorch's guard against rows of NaN, whose `0 * v` would take one more pass over a whole cache."""
+    if value.op is not ops.where or value.inputs[2].op not in (ops.attention, banded_attention):
+        return None
+    test, nothing, result = value.inputs
+    q, k, v, *rest = result.inputs
+    if not (cc.is_free(k.shape[-2]) or cc.bound(q.shape[-2]) == 1) or cc.is_free(q.shape[-1], v.shape[-1]):
+        return None
+    if (
+        test.op is not ops.invert
+        or test.inputs[0].op is not ops.equal
+        or {*test.inputs[0].inputs} != {result}
+    ):
+        return None
+    if nothing.op is not ops.reduce or nothing.attrs != {"kind": "sum", "axes": (v.rank - 2,)}:
+        return None
+    if (
+        (term := nothing.inputs[0]).op is not ops.mul
+        or term.inputs[0] is not v
+        or cc.scalar(term.inputs[1]) != 0
+    ):
+        return None
+    whole = [cc.constant(n, DType.INT32) for n in (0, cc.bound(k.shape[-2]))] * (result.op is ops.attention)
+    return banded_attention(q, k, v, *whole, *rest, scale=result.attrs["scale"], zeroes=True)
+
+
 def find_bands(graph: cc.Graph, target: cc.Target, _: cc.Precision | None = None) -> cc.Graph:
     nearer = set(takewhile(lambda key: key != "cpu", target.keys))
     if any(x.key in nearer and x.op == "attention" for _, x in target.registry.collect("strategies")):
         return graph  # a more specific key must still see each attention
-    return graph.rewrite(_banded)
+    return graph.rewrite(_banded).rewrite(_zeroing)

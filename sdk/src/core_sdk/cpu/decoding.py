@@ -173,9 +173,8 @@ class Decoding:
                 for part in k.range(self.parts):
                     k.store(fades, part, ir.unary("exp", self.peaks[(*head, query, part)] - peak))
                     k.set(total, total + fades[part] * self.totals[(*head, query, part)])
-                share = k.let(h.share(total))
                 for at in k.vectors(h.features, h.dot.lanes):
                     result = k.register(ir.const(0, h.w.dtype), at.lanes)
                     for part in k.range(self.parts):
                         k.set(result, ir.fma(self.sums[(*head, query, part, at)], fades[part], result))
-                    h.w.store(k, (*head[: len(h.batches)], query, at), result * share)
+                    h.w.store(k, (*head[: len(h.batches)], query, at), h.mean(result, total))

@@ -17,8 +17,8 @@ class Heads:
         self.q, self.keys, self.values, *rest = self.w.inputs
         self.band, self.bias = rest[:2] if len(rest) > 1 else [], rest[-1] if len(rest) % 2 else None
         *self.batches, self.queries, self.features = self.w.shape
-        assert isinstance(self.w.definition, cc.Compute)
-        (self.length,), self.depth = self.w.definition.extents, self.keys.shape[-1]
+        self.length = min(self.keys.shape[-2], self.values.shape[-2], key=cc.bound)
+        self.depth = self.keys.shape[-1]
         self.lowest = ir.const(float(np.finfo(w.dtype.numpy).min), w.dtype)
         """Where the greatest score starts. From minus infinity, a part that is all hidden would give NaN."""
 
@@ -33,9 +33,10 @@ class Heads:
         first, stop = (ir.clamp(x, 0, self.length) for x in given)
         return first, stop
 
-    def share(self, total: Expr) -> Expr:
-        """One over a sum of weights, unless there are no keys at all."""
-        return ir.where(ir.as_expr(self.length) > 0, 1 / total, 0)
+    def mean(self, weighed: Expr, total: Expr) -> Expr:
+        """Of values, from their weighed sum and that of the weights. With no keys at all it is zero."""
+        counts = total > 0 if self.w.attrs.get("zeroes") else ir.as_expr(self.length) > 0
+        return ir.where(counts, weighed * (1 / total), 0)
 
 
 def higher(peak: Expr, score: Expr) -> Expr:

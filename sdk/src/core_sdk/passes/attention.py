@@ -36,20 +36,58 @@ def match_attention(value: Value, readers: Mapping[Value, int]) -> Value | None:
     if not scores or scores.product.shape != softmax.shape:
         return None
     (q, left), (keys, right) = map(unscaled, scores.product.inputs)
-    k = ops.transpose(keys, axes=(*range(keys.rank - 2), keys.rank - 1, keys.rank - 2))
+    k = _turned(keys)
     if q.dtype.accumulator is not value.dtype:
         return None
     if not q.dtype is k.dtype is v.dtype:
         q, k, v = (ops.cast(x, dtype=value.dtype) for x in (q, k, v))
     bias = [scores.bias] if scores.bias else []
-    result = ops.attention(q, k, v, *bias, scale=scores.scale * left * right)
+    operands = [q, k, v, *bias, *filter(None, [zeroed])]
+    if (unique := _unrepeated(k)) and (values := _unrepeated(v)) and unique.shape[:3] == values.shape[:3]:
+        if all(x.rank <= 4 for x in operands) and q.shape[:2] == k.shape[:2]:
+            operands = [_grouped(x, unique.shape[1]) for x in operands]
+            operands[1:3] = unique, values
+    result = ops.attention(*operands[: 3 + len(bias)], scale=scores.scale * left * right)
     result.origin = (*scores.product.origin, *softmax.origin, *value.origin)
-    if not guarded:
-        return result
-    # A row of zero weights gives 0 * v, which is NaN only if v is not finite. A softmax that has one
-    # NaN has a whole row of them.
-    nothing = ops.reduce(v * 0, kind="sum", axes=[v.rank - 2])
-    return ops.where(zeroed or ops.invert(ops.equal(result, result)), nothing, result)
+    if guarded:
+        # A row of zero weights gives 0 * v, which is NaN only if v is not finite. A softmax that has one
+        # NaN has a whole row of them.
+        nothing = ops.reduce(operands[2] * 0, kind="sum", axes=[operands[2].rank - 2])
+        result = ops.where(operands[-1] if zeroed else ops.invert(ops.equal(result, result)), nothing, result)
+    return ops.reshape(result, shape=value.shape) if result.rank > value.rank else result
+
+
+def _unrepeated(x: Value) -> Value | None:
+    """The [batch, heads, 1, keys, features] of which `x` has each head several times in a row."""
+    spread = x
+    while spread.op is ops.reshape:
+        spread = spread.inputs[0]
+    if x.rank != 4 or spread.rank != 5 or spread.op is not ops.broadcast:
+        return None
+    unique = spread.inputs[0]
+    if unique.shape != (x.shape[0], spread.shape[1], 1, *x.shape[2:]) or cc.is_free(*spread.shape[1:3]):
+        return None
+    return unique if x.shape[1] > unique.shape[1] else None
+
+
+def _grouped(x: Value, groups: int) -> Value:
+    """With its axis of heads cut in two."""
+    batch, heads, *plane = (1, 1, 1, 1, *x.shape)[-4:]
+    return ops.reshape(x, shape=(batch, *((1, 1) if heads == 1 else (groups, heads // groups)), *plane))
+
+
+def _turned(x: Value) -> Value:
+    """With its last two axes exchanged, which may undo the same."""
+    axes = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+    if x.op is ops.transpose and x.attrs["axes"] == axes:
+        return x.inputs[0]
+    if (
+        x.op is ops.reshape
+        and (inner := x.inputs[0]).op is ops.transpose
+        and inner.shape[-2:] == x.shape[-2:]
+    ):
+        return ops.reshape(_turned(inner), shape=tuple(x.shape[axis] for axis in axes))
+    return ops.transpose(x, axes=axes)
 
 
 def _zeroing(x: Value) -> tuple[Value | None, Value | None]:

@@ -51,7 +51,8 @@ def matmul(
     if groups:  # GPTQ's order: the features of a block are not neighbours
         groups, block = call.indices(t.narrow(groups, 0, 0, k), blocks), 1
         scales, zeros = (ops.gather(x, groups, axis=1) if x.rank else x for x in (scales, zeros))
-    y = packed_matmul(a, codes, scales, zeros, bits=bits, block=block, rounds=accuracy_level == 4 and not groups)
+    rounds = accuracy_level == 4 and not groups
+    y = packed_matmul(a, codes, scales, zeros, bits=bits, block=block, rounds=rounds)
     return t.cast(y + t.widen(bias) if bias else y, a.dtype)
 
 

@@ -182,6 +182,15 @@ def test_bad_data_raises_what_pytorch_raises():
         ours(lambda a, b: a // b)(torch.tensor([1]), torch.tensor([0]))
 
 
+def test_a_float_that_pytorch_must_fix_is_never_stale():
+    def function(x, bound):
+        return x.clamp(min=bound) * bound
+
+    compiled, x = ours(function), torch.zeros(2)
+    for bound in (0.1, 0.2, 0.3):
+        agree(compiled(x, bound), function(x, bound))
+
+
 def test_sizes_and_scalars_may_change_between_calls(compiles, left):
     norm = nn.LayerNorm(8)
 
@@ -192,7 +201,7 @@ def test_sizes_and_scalars_may_change_between_calls(compiles, left):
     for rows, slope, count in [(3, 0.1, 5), (5, 0.2, -7), (3, 0.3, 10**6)]:
         x = torch.randn(rows, 8)
         agree(compiled(x, slope, count), function(x, slope, count))
-    assert not left
+    assert len(compiles) == 1 and not left
 
 
 @pytest.mark.parametrize("mask", ["src_mask", "src_key_padding_mask"])
@@ -462,7 +471,7 @@ torch.manual_seed(0)
 model, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
 with torch.no_grad():
     torch.testing.assert_close(torch.compile(model, backend="core")(x), model(x))
-print("core_sdk.torch.partition" in sys.modules, "core_sdk.torch.scope" in sys.modules)
+print("core_sdk.torch.partition" in sys.modules, "onnx" in sys.modules)
 """
     caches = {**os.environ, "CORE_CACHE_DIR": tmp_path / "ours", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "its"}
     runs = [subprocess.check_output([sys.executable, "-c", script], text=True, env=caches) for _ in range(2)]

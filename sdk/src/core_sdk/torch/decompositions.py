@@ -27,7 +27,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table = _core_aten_decompositions_post_autograd()
     table |= get_decompositions([getattr(aten, name) for name in _BEYOND_THE_CORE.split()])
     table |= fused.SPELLINGS
-    return {op: _for_real_numbers(spelling) for op, spelling in table.items() if _is_wanted(op)}
+    wanted = {op: _for_real_numbers(spelling) for op, spelling in table.items() if _is_wanted(op)}
+    return wanted | {aten.leaky_relu.default: _leaky_relu}
+
+
+def _leaky_relu(x: torch.Tensor, slope: Any = 0.01) -> torch.Tensor:
+    """PyTorch lets a float vary only where it meets a tensor in arithmetic."""
+    return torch.where(x > 0, x, x * slope)
 
 
 def for_export() -> dict[Any, Callable[..., Any]]:

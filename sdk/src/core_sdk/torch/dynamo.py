@@ -6,6 +6,7 @@ of those so that writes and aliases are as in eager mode. Its cache keeps our pa
 
 from __future__ import annotations
 
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -16,8 +17,7 @@ from torch._inductor.output_code import OutputCode
 
 import core_compiler as cc
 
-from .calls import Partition, read
-from .decompositions import decompositions
+from .calls import Partition, read, symbols_in
 from .regions import Runner, log
 
 _OPTIONS = ("target", "precision", "records", "remote", "freeze")
@@ -72,8 +72,10 @@ def _compiled(graph: torch.fx.GraphModule, examples: Sequence[Any], options: dic
         torch._dynamo.mark_static_address(buffer, guard=False)
     code = cc.Registry.installed().fingerprint
     tag = f"{torch.compiler.config.cache_key_tag} core {code} {sorted(options.items())}"
+    # The cache forgets that a graph was made for one value of a float, and would serve it for any.
+    uncached = {"enable_autograd_cache": False} if _has_varying_float(graph) else {}
     with (
-        torch._functorch.config.patch(bundled_autograd_cache=True),
+        torch._functorch.config.patch(bundled_autograd_cache=True, **uncached),
         torch.compiler.config.patch(cache_key_tag=tag),
     ):
         return aot_module_simplified(
@@ -81,9 +83,15 @@ def _compiled(graph: torch.fx.GraphModule, examples: Sequence[Any], options: dic
             examples,
             fw_compiler=SerializableAOTDispatchCompiler(_Cached, refuse_training),
             inference_compiler=SerializableAOTDispatchCompiler(_Cached, compile_aten),
-            decompositions=decompositions(),
+            decompositions=_Decompositions(),
             keep_inference_input_mutations=True,
         )
+
+
+def _has_varying_float(graph: torch.fx.GraphModule) -> bool:
+    values = (node.meta.get("example_value") for node in graph.graph.nodes)
+    formulas = [x.node.expr for x in values if isinstance(x, torch.SymFloat)]
+    return not all(symbol.is_integer for symbol in symbols_in(formulas))
 
 
 def _skip_idle_dropout(graph: torch.fx.GraphModule) -> None:
@@ -94,6 +102,18 @@ def _skip_idle_dropout(graph: torch.fx.GraphModule) -> None:
             node.replace_all_uses_with(given["input"])
             graph.graph.erase_node(node)
     graph.recompile()
+
+
+class _Decompositions(UserDict[Any, Any]):
+    """Found when first read, so that a graph which is in the cache imports no lowering."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        from .decompositions import decompositions
+
+        return decompositions() if name == "data" else object.__getattribute__(self, name)
 
 
 class _Cached(OutputCode):  # type: ignore[misc]

@@ -16,8 +16,8 @@ import torch
 from .calls import Call, Function, Number, Partition, Ref, Tensor, leaves, overload, symbols_in
 from .scope import bound, problem_with
 
-_BOOKKEEPING = ("aten.copy_.default", "aten._local_scalar_dense.default")
-"""Stores a changed input, and reads a number."""
+_STORE = "aten.copy_.default"
+"""How a changed input gets its new elements."""
 _UNSPECIFIED = ("aten.topk.", "aten.kthvalue.")
 
 
@@ -47,7 +47,7 @@ class _Cutter:
         family = [self.bound[x.name] for x in (call, *parts)]
         kinds = [self.types[name] for x in family for name in (x.name, *x.reads)]
         tensors = [kind for kind in kinds if isinstance(kind, Tensor)]
-        if not tensors or call.op in _BOOKKEEPING:
+        if not tensors or call.op == _STORE or isinstance(self.types[call.name], Number):
             return
         if problem := self._problem(family, tensors):
             self.left[str(call.op)] = problem
@@ -81,7 +81,7 @@ class _Cutter:
             if self._is_view(x.name) and x.name in self.ours
             else x.name not in self.ours
             for x in self.readers[name]
-            if x.op not in _BOOKKEEPING
+            if x.op != _STORE
         )
 
     def _is_view(self, name: str) -> bool:

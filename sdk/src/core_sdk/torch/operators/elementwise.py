@@ -126,7 +126,6 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "relu": ops.relu,
     "sigmoid": ops.sigmoid,
     "gelu": onnx.ACTIVATIONS["Gelu"],
-    "leaky_relu": onnx.FORMULAS["PRelu"],
     "ldexp": lambda x, power: x * ops.power(2, power),
     "angle": lambda x: ops.where(t.is_nan(x), x, t.cast(ops.less(x, 0), x.dtype) * math.pi),
     "clamp": _clamp,

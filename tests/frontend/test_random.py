@@ -6,6 +6,7 @@ from frontend.models import TARGETS, assert_close, model_of
 from scipy import stats
 
 import core_compiler as cc
+from core_sdk.checking.verify import verify
 from core_sdk.onnx.operators.randomness import threefry
 
 ZEROS = np.zeros((50, 400), "f")
@@ -84,3 +85,8 @@ def test_each_run_is_fresh_and_a_seed_attribute_repeats_them(free, tmp_path):
     assert [np.array_equal(*pair) for pair in zip(first, second, strict=True)] == [False, False]
     assert [np.array_equal(*pair) for pair in zip(first, again, strict=True)] == [False, True]
     assert_close(module.run(feed | {"random_seed": 3}), draw(text, "a b", seed=3))
+
+
+def test_it_is_verified_against_the_definitions():
+    verdict = verify(model_of("r = RandomNormalLike(x) y = Add(x, r)", {"x": ZEROS}), "llvm")
+    assert verdict.ok and verdict.reference == "definitions"

@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-import os
+import multiprocessing
 import sys
 from types import SimpleNamespace
 
@@ -73,9 +73,15 @@ def test_a_forked_child_is_refused_before_it_calls_the_driver(fresh_driver, monk
     monkeypatch.setattr(fresh_driver.api, "cuDriverGetVersion", lambda: (0, 13000))
     monkeypatch.setitem(sys.modules, "pycuda", SimpleNamespace(driver=SimpleNamespace(init=lambda: None)))
     fresh_driver.pycuda()
-    monkeypatch.setattr(os, "getpid", os.getppid)
-    with pytest.raises(cc.DeviceError, match=r"forked.*spawn"), driver.Gpu(0, "", 90, 1, 1, 1, context=None):
-        pass
+
+    def child():
+        with pytest.raises(cc.DeviceError, match=r"forked.*spawn"):
+            driver.Gpu(0, "", 90, 1, 1, 1, context=None).__enter__()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0 and not driver.is_inherited()
 
 
 def test_a_module_that_needs_more_shared_memory_than_the_gpu_has_is_refused(monkeypatch):

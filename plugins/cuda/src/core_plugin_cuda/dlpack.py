@@ -62,8 +62,15 @@ class Resident(NamedTuple):
     pointer: int
     stream: int
     owner: object
-    shape: cc.Shape
-    nbytes: int
+    spec: cc.TensorSpec
+
+    @property
+    def shape(self) -> cc.Shape:
+        return self.spec.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.spec.nbytes
 
 
 @cache
@@ -81,9 +88,7 @@ def adopt(spec: cc.TensorSpec, value: Any, gpu: int) -> Resident | None:
         if tensor.device_type != CUDA:
             return None
         exchange.current_stream(CUDA, tensor.device_id, stream)
-        return Resident(
-            _checked(spec, tensor, gpu), stream.value or DEFAULT_STREAM, value, spec.shape, spec.nbytes
-        )
+        return Resident(_checked(spec, tensor, gpu), stream.value or DEFAULT_STREAM, value, spec)
     if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] != CUDA:
         return None
     try:
@@ -91,7 +96,7 @@ def adopt(spec: cc.TensorSpec, value: Any, gpu: int) -> Resident | None:
     except BufferError as error:
         raise cc.InputError(f"input {spec.name!r} cannot be shared: {error}") from None
     tensor = _Tensor.from_address(_open(capsule, b"dltensor"))
-    return Resident(_checked(spec, tensor, gpu), DEFAULT_STREAM, capsule, spec.shape, spec.nbytes)
+    return Resident(_checked(spec, tensor, gpu), DEFAULT_STREAM, capsule, spec)
 
 
 def _checked(spec: cc.TensorSpec, tensor: _Tensor, gpu: int) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +12,7 @@ from cuda.bindings import driver as api
 import core_compiler as cc
 
 _ELSEWHERE = "To compile without a GPU, name an architecture, as in `cuda -arch=sm_90`."
+_forked = False
 
 
 def call(function: Callable[..., tuple[Any, ...]], *args: object) -> Any:
@@ -30,17 +30,24 @@ def pycuda() -> Any:
             "CUDA cannot be used in a process that was forked after it had been used. Start workers with "
             "`multiprocessing.get_context('spawn')`, or fork them before the first use of the GPU."
         )
-    return _initialised()[0]
+    return _initialised()
 
 
 def is_inherited() -> bool:
     """Whether the driver's state is a copy of the parent process's, which no call may touch."""
-    return bool(_initialised.cache_info().currsize) and _initialised()[1] != os.getpid()
+    return _forked
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = bool(_initialised.cache_info().currsize)
+
+
+cc.after_fork(_note_fork)
 
 
 @cache
-def _initialised() -> tuple[Any, int]:
-    """The driver, and the process that it belongs to."""
+def _initialised() -> Any:
     try:
         (status,) = api.cuInit(0)
     except RuntimeError:
@@ -63,7 +70,7 @@ def _initialised() -> tuple[Any, int]:
             f"builds against, and then `pip install './plugins/cuda[gpu]'`. {_ELSEWHERE}"
         ) from None
     driver.init()
-    return driver, os.getpid()
+    return driver
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,8 @@ class Gpu:
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self.context.pop()
+        if error is None:
+            return
         if isinstance(error, pycuda().MemoryError):
             raise cc.DeviceError(
                 f"{self.name} is out of memory; free some, or use smaller inputs or precision='fp16'"

@@ -110,8 +110,9 @@ class CudaExecutable(cc.Executable):
             results = (
                 self._run_resident(inputs, shapes, streams) if streams else self._run_host(inputs, shapes)
             )
-            checks = self._loaded.views[len(results) :]
-            return [*results, *(np.array(view[0], bool) for view in checks)]
+            if self._checks:
+                results += (np.array(view[0], bool) for view in self._loaded.views[len(results) :])
+            return results
 
     def _run_host(self, inputs: Sequence[_Input], shapes: Sequence[cc.Shape]) -> list[Any]:
         stream, pinned = self._loaded.stream, {}
@@ -158,21 +159,21 @@ class CudaExecutable(cc.Executable):
 
     def _sources(self, inputs: Sequence[_Input], stream: int) -> list[int]:
         """Where the inputs are on the GPU, once `stream` has done what is queued."""
-        pointers, given = list(self._inputs), inputs[-1] if self._plan.given else None
-        is_held = isinstance(given, np.ndarray) and given.tobytes() == self._sizes
-        if isinstance(given, np.ndarray) and not is_held:
-            self._sizes = b""
-        for n, x in enumerate(inputs[: len(inputs) - is_held]):
+        pointers, given = self._inputs.copy(), inputs[-1] if self._plan.given else None
+        sizes = given.tobytes() if isinstance(given, np.ndarray) else b""
+        for n, x in enumerate(inputs):
             if isinstance(x, Resident):
                 pointers[n] = x.pointer
             elif isinstance(x, Held):
                 pointers[n] = self._inputs[n] = x.pointer
             elif x.nbytes >= LARGE:
                 porters(self._gpu).upload(pointers[n], x)
-            else:
+            elif x is not given:
                 call(api.cuMemcpyHtoDAsync, pointers[n], x.ctypes.data, x.nbytes, stream)
-        if isinstance(given, np.ndarray) and not is_held:
-            self._grids, self._sizes = self._loaded.grids(tuple(given.tolist())), given.tobytes()
+            elif sizes != self._sizes:
+                self._sizes, self._grids = b"", self._loaded.grids(tuple(x.tolist()))
+                call(api.cuMemcpyHtoDAsync, pointers[n], x.ctypes.data, x.nbytes, stream)
+                self._sizes = sizes
         return pointers
 
     def _graph(self) -> Any:

@@ -3,7 +3,7 @@
     python benchmarks/gpu_lengths.py [--precision fp16] [--limits 8 512]
 
 One module serves every shape. The peer is the fastest of eager PyTorch and `torch.compile(dynamic=True)`
-with freezing. Inputs and outputs are on the GPU, and times are as in gpu.py. The stream is 200 seeded
+with freezing. Inputs and outputs are on the GPU, and times are as in gpu.py. The stream is 40 seeded
 shapes, each met before.
 """
 
@@ -80,10 +80,10 @@ def main(folder):
         eager, compiled, ours, static = (milliseconds(run, 0.1) for run in runs.values())
         times = " ".join(f"{ms:8.3f}" for ms in (eager, compiled, ours, static))
         print(f"{shape[0]:5} {shape[1]:6} {times} {ours / static:11.2f} {min(eager, compiled) / ours:6.2f}")
-    shapes = np.random.default_rng(0).integers((1, 8), np.add(options.limits, 1), (200, 2)).tolist()
+    shapes = np.random.default_rng(0).integers((1, 8), np.add(options.limits, 1), (40, 2)).tolist()
     stream = [contenders(request(*shape)) for shape in shapes]
     for name in stream[0]:
-        turns = iter(stream * 100)
+        turns = iter(stream * 1000)
         for runs in stream * 3:
             runs[name]()
         ten = milliseconds(lambda: [next(turns)[name]() for _ in range(10)], 0.1)

@@ -226,8 +226,7 @@ def test_free_sizes(target, config, dilation):
     sizes = cc.Size.free("n", 3), cc.Size.free("h", 60, least=5), cc.Size.free("w", 70, least=5)
     graph.output("y", ops.conv(graph.input("x", (*sizes, CHANNELS)), WEIGHTS, window=window))
     module = cc.compile(graph, target, choose=forcing(config))
-    if target.startswith("llvm"):
-        assert any("winograd" in group.implementation for group in module.program.report.groups)
+    assert any("winograd" in group.implementation for group in module.program.report.groups)
     module.run({"x": np.full((3, 60, 70, CHANNELS), np.nan, "f")})
     for shape in [(1, 5, 5), (2, 23, 9), (3, 8, 70), (0, 7, 7)]:
         x = real(*shape, CHANNELS)

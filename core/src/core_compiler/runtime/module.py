@@ -85,6 +85,11 @@ class Module:
         return tuple(map(_shown, plan.outputs[: len(plan.outputs) - len(plan.counted) - len(plan.checks)]))
 
     @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers, and so may be given a `random_seed`."""
+        return self._seeds is not None
+
+    @property
     def device(self) -> Device:
         if self._device is None:
             target = self.target

@@ -105,6 +105,10 @@ def verify(
     """`inputs` makes the model's inputs, and `options` are those of `cc.lower`."""
     module = cc.compile(model, target, remote=remote, **options)
     arrays = inputs(module.inputs)
+    if module.draws:
+        if reference not in (None, "definitions"):
+            raise cc.InputError(f"the reference {reference} draws other random numbers; use definitions")
+        arrays, reference = {**arrays, "random_seed": np.zeros((), np.uint64)}, "definitions"
     outputs = dict(named(module.outputs, module.run(arrays)))
     reference = reference or best_reference(model)
     expected = dict(named(module.outputs, expected_outputs(model, arrays, reference)))

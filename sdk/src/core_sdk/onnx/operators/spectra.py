@@ -21,6 +21,11 @@ def _transform(x: Value, length: int, inverse: int, onesided: int) -> Value:
     wanted = half if onesided and not inverse else length
     turns = np.outer(np.arange(given), np.arange(wanted)) % length / length
     factors = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
+    if onesided and not inverse:
+        # Exporters spell atan2 so that an imaginary part of exactly 0 gives -pi, where frameworks give pi.
+        # So the frequencies that are real are turned that way, by far less than a rounding.
+        real = 2 * np.arange(wanted) % length == 0
+        factors[:, real] = factors[:, real].real * (1 - 1j * float(np.finfo(x.dtype.numpy).eps) ** 2)
     matrix = np.stack([factors, factors * 1j][: x.shape[-1]], 1)
     matrix = np.stack([matrix.real, matrix.imag], -1)
     if inverse and onesided:  # each frequency stands for its mirror image too

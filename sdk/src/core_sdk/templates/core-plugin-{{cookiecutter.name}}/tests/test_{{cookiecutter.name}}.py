@@ -6,7 +6,7 @@ from core_sdk import conformance
 
 def test_conformance():
     outcome = conformance.check("{{ cookiecutter.name }}")
-    assert "matmul.{{ "gpu" if cookiecutter.shape == "gpu" else cookiecutter.name }}" in outcome.schedules
+    assert "matmul.{% if cookiecutter.shape == "gpu" %}gpu{% else %}{{ cookiecutter.name }}{% endif %}" in outcome.schedules
 
 
 {% if cookiecutter.shape == "accelerator" -%}

@@ -130,7 +130,10 @@ class Graph:
     def replaced(self, new: Mapping[Value, Value]) -> Graph:
         """The graph whose results are those that `new` gives for this one's."""
         outputs = {name: new[value] for name, value in self.outputs.items()}
-        checks = [(new[holds], message) for holds, message in self.checks]
+        messages: dict[Value, str] = {}
+        for holds, message in self.checks:  # every layer may make the same check
+            messages.setdefault(new[holds], message)
+        checks = list(messages.items())
         counts = {size: new[value] for size, value in self.counts.items()}
         kept = {name: new[value] for name, value in self.kept.items()}
         return replace(self, outputs=outputs, checks=checks, counts=counts, kept=kept)

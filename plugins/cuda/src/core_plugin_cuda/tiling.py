@@ -140,6 +140,3 @@ def tilings(p: Product, machine: cc.Machine) -> list[Tiling]:
     tensor_cores = ["mma", "wgmma"] if "wgmma" in machine.features else ["mma"]
     units = ["fma", "outer"] if p.size == 4 else tensor_cores
     return [_useful(_well_formed(unit, p.size), p, machine) for unit in units]
-
-
-Problem = Product

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 import core_compiler as cc
 from core_compiler import ceil_div, ir
 
+_PLENTY = 4096
+"""Past this size, one kernel suits all."""
+
 
 def spread(k: ir.Builder, shape: Sequence[int], threads: int, runs: int = 1) -> Iterator[ir.Index]:
     """A kernel with a thread for each index of `shape`. Neighbours differ in the last axis."""
@@ -31,7 +34,8 @@ def tiers(size: int) -> Iterator[tuple[int, int]]:
         yield size, 1
         return
     most = cc.bound(size)
-    while (above := most // 4 if most >= 128 else 0) or most:
+    while most:
+        above = min(most // 4, _PLENTY) if most >= 128 else 0
         yield most, cc.greatest(between(size, above, most), 0)
         most = above
 

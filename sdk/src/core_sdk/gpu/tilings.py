@@ -177,6 +177,3 @@ def tilings(p: Extents, machine: cc.Machine) -> Iterator[cc.Config]:
     t = Tiling(*(field[sensible] for field in t))
     for n in np.argsort(cycles(t, p, machine, Costs()), kind="stable"):
         yield {name: int(field[n]) for name, field in zip(t._fields, t, strict=True)}
-
-
-Problem = Extents

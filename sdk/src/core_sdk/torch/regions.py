@@ -110,7 +110,7 @@ class Region:
         self._constants = partition.whole.constants.keys()
         self._results = [(name, _receiver(function.types[name])) for name in function.results]
         self._frozen: list[str] | None = None
-        self._builds: dict[tuple[int, ...], _Build] = {}
+        self._builds: dict[tuple[Any, ...], _Build] = {}
         self._last: tuple[list[weakref.ref[Any]], Sequence[object]] = [], []
         self._changes: Counter[str] = Counter()
         self._lock = cc.Lock()
@@ -147,7 +147,8 @@ class Region:
                 self._match_sizes(known)
                 break
         weights = [known[name] for name in self._frozen]
-        key = tuple(map(torch.Tensor.data_ptr, weights))
+        # Dynamo does not always check a weight's strides.
+        key = (*map(torch.Tensor.data_ptr, weights), *map(torch.Tensor.stride, weights))
         build = self._builds.get(key)
         if build and (not weights or build.watch.digests(weights) == build.digests):
             return build

@@ -70,6 +70,8 @@ class Scope:
         self, trace: cc.Trace | cc.Graph, types: Mapping[str, Any], known: Mapping[Any, Any]
     ) -> None:
         self.trace, self.types, self.known = trace, types, _Known(trace, known)
+        self.selected: dict[Value, Value] = {}
+        """Where each mask is true, which the ONNX lowerings remember."""
         for name, x in known.items():
             if isinstance(types.get(name), Number):
                 self.known.computed[types[name].formula] = x

@@ -24,6 +24,7 @@ def products(report):
 
 
 @dtypes
+@pytest.mark.slow
 def test_hvx(dtype):
     tools.provide("hexagon")
     report = layers_on("hexagon", dtype)
@@ -32,6 +33,7 @@ def test_hvx(dtype):
 
 
 @dtypes
+@pytest.mark.slow
 @pytest.mark.usefixtures("acl")
 def test_arm_compute_library(dtype):
     assert sum(".acl" in group.implementation for group in layers_on("acl", dtype).groups) >= 8

@@ -174,7 +174,7 @@ def test_dynamically_quantised_lstm(columns):
     )
 
 
-@pytest.mark.parametrize("target", ["llvm", "opencl"])
+@pytest.mark.parametrize("target", ["llvm", pytest.param("opencl", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "bits", "block", "zeros"),
     [(1, 96, 70, 4, 32, None), (19, 72, 37, 4, 16, "bytes"), (3, 64, 16, 8, 32, "bytes"),

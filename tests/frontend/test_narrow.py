@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from frontend.models import TARGETS, assert_close, check, fused_ops, model_of, onnx_runtime, real
+from frontend.models import assert_close, check, fused_ops, model_of, onnx_runtime, real
 from onnx import helper
 
 import core_compiler as cc
@@ -13,7 +13,7 @@ from core_sdk.onnx import backend
 FLOATS = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float4_e2m1fn"]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["llvm", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_rounding_at_every_value_and_every_tie(target):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     halves = halves[~np.isnan(halves)].astype("f")

@@ -72,6 +72,7 @@ def test_a_dynamically_quantised_lstm(tmp_path):
     assert_close(cc.compile(path, "llvm").run(feed), onnx_runtime(model)(feed), 0.02)
 
 
+@pytest.mark.slow
 def test_the_recipe_for_hexagon(resnet, monkeypatch):
     monkeypatch.chdir(resnet.parent)
     page = (Path(__file__).parents[2] / "docs/onnxruntime.md").read_text()

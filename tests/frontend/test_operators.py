@@ -30,7 +30,7 @@ def test_a_sample_of_the_node_tests(target, count):
 @pytest.mark.parametrize("target", [*TARGETS, pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_node_test(target):
     tally = node_tests.count(target, list(node_tests.cases()))
-    assert tally["passed"] >= 1950
+    assert tally["passed"] >= 2100
     assert not tally["wrong"] + tally["crashed"]
 
 

@@ -17,7 +17,7 @@ def draw(text, outputs="y", target="llvm", seed=0, x=ZEROS, **options):
     return module.run({"x": x, "random_seed": seed})
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["llvm", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_the_generator_gives_its_authors_known_answers(target):
     """From Random123's kat_vectors."""
     words = np.uint32([[0] * 4, [2**32 - 1] * 4, [0x13198A2E, 0x03707344, 0x243F6A88, 0x85A308D3]]).T

@@ -48,6 +48,20 @@ def test_blocks_of_four_bits_stay_packed(kind, zero, tmp_path):
     assert "packed_matmul" in fused_ops(module)
 
 
+@pytest.mark.parametrize("kind", [np.int8, np.uint8, ml_dtypes.int4])
+@pytest.mark.parametrize(
+    "product", ["T = Transpose(W) y = MatMul(x, T)", "y = Gemm<transB=1, alpha=2.0>(x, W, c)"]
+)
+def test_blocks_along_rows_stay_packed(kind, product):
+    rng, inputs = np.random.default_rng(0), {"x": real(3, 45)}
+    w, z = (rng.integers(0, 256, (7, count)).astype(kind) for count in (45, 3))
+    text = f"W = DequantizeLinear<axis=1, block_size=16>(w, s, z) {product}"
+    model = model_of(text, inputs, w=w, s=real(7, 3), z=z, c=real(7))
+    module = cc.compile(model, "llvm")
+    assert_close(module.run(inputs), onnx_runtime(model)(inputs))
+    assert "packed_matmul" in fused_ops(module)
+
+
 def test_a_network_quantised_to_eight_bit_floats():
     text = """q = QuantizeLinear(x, s, z) X = DequantizeLinear(q, s, z) W = DequantizeLinear(w, s)
         y = MatMul(X, W)"""

@@ -102,7 +102,6 @@ def _spread(parameter: Value | None, x: Value, axis: int, block_size: int = 0) -
     return t.reshape(parameter, [parameter.size if a == axis else 1 for a in range(x.rank)])
 
 
-@operator("DequantizeLinear")
 def dequantize(
     n: Call,
     x: Value,

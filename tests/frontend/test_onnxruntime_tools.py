@@ -54,6 +54,7 @@ def test_the_operator_form_is_the_same_work_as_the_qdq_form(resnet):
     assert sorted(first) == sorted(second)
 
 
+@pytest.mark.slow
 def test_a_saved_optimised_model(resnet):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

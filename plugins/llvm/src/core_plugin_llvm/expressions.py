@@ -354,7 +354,8 @@ def vector(element: str, lanes: int) -> str:
 
 
 def _may_trap(x: ir.Apply) -> bool:
-    return x.op in ("div", "rem") and not x.dtype.is_float and not isinstance(x.args[1], ir.Const)
+    divides = x.op in ("div", "rem") and not x.dtype.is_float
+    return divides and not isinstance(x.args[1], ir.Const) and x.args[1].lo < 1
 
 
 def _literal(x: ir.Const) -> str:

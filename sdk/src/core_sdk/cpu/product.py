@@ -171,7 +171,7 @@ def build(
         for n, columns in k.tile(panel, c.columns, panels.width):
             for chunk, turn in ((chunk, turn) for chunk in k.range(chunks) for turn in k.range(turns)):
                 for own in _rows_of(k, k.assume(first + turn, 0, cc.bound(tiles) - 1), c.rows, rows):
-                    task.add_chunk(own, n, columns, chunk, (turn, block))
+                    task.add_chunk(own, n, columns, chunk, (turn, each))
 
 
 matmul = cc.Schedule("matmul.cpu", build, space)

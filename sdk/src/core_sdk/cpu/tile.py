@@ -100,11 +100,13 @@ def prefetch_share(
 ) -> None:
     """Prefetches the chunk after the one at `start`, a little at each step of each turn over it.
 
-    A chunk is `steps` steps of `stride` elements.
+    A chunk is `steps` steps of `stride` elements. If `turns` is free, a step has prefetches enough for one.
     """
-    share, line = ceil_div(stride, turns), _LINE // packed.dtype.size
-    for offset in range(0, share, line):
-        k.prefetch(packed, start + steps * stride + (turn * steps + step) * share + offset)
+    count = ceil_div(ceil_div(stride, 1 if cc.is_free(turns) else turns), _LINE // packed.dtype.size)
+    parts = cc.greatest(turns, 1) * count
+    pace = (stride + parts - 1) // parts
+    for n in range(count):
+        k.prefetch(packed, start + steps * stride + ((turn * steps + step) * count + n) * pace)
 
 
 def tile_shapes(machine: cc.Machine, rows: int, vectors: int) -> Sequence[tuple[int, int]]:

@@ -56,12 +56,13 @@ def _estimates(w: cc.Workload) -> list[tuple[float, int, int, int, int]]:
     """(cycles, height, width, rows, vectors) for the likely ways, best first."""
     (dot, operand), (channels, filters) = _dot(w), w.inputs[1].shape[2:]
     vectors, found = ceil_div(filters, dot.lanes), []
+    free = cc.is_free(*w.live.shape)  # then the last tile is whole, so a tall one wastes more
     # Larger tiles magnify the rounding of their operands more than a half type can bear.
     for height, width in _SIZES[:1] if operand.is_half else _SIZES:
         tiles, positions = math.prod(_counts(w, _likely(w), height, width)), (height + 2) * (width + 2)
         fetching = positions * channels * filters * operand.size / BYTES_PER_CYCLE
         transforms = tiles * positions * (channels / dot.lanes + vectors) * (1.5 + positions / 24)
-        shapes = tile_shapes(w.target.machine, tiles, vectors)
+        shapes = tile_shapes(w.target.machine, min(tiles, 6) if free else tiles, vectors)
         for step, shape in sorted((cover_cycles(tiles, vectors, x), x) for x in shapes)[:4]:
             products = positions * (channels / dot.group + 4) * step
             cycles = max(products, fetching) + 0.2 * min(products, fetching) + transforms

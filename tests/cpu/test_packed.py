@@ -64,3 +64,14 @@ def test_rounding_keeps_zeros_and_spreads_a_nan_only_along_its_row(target):
     a[0], a[1, 40] = 0, np.nan
     (y,) = cc.compile(graph, target).run({"a": a})
     assert (y[0] == 1).all() and np.isnan(y[1]).all() and relative_error(y[2], meaning(a)[2]) < 1e-5
+
+
+@pytest.mark.parametrize(("half", "spoilt"), [("float16", False), ("bfloat16", False), ("bfloat16", True)])
+def test_weights_that_a_half_type_holds_take_half_the_room(half, spoilt):
+    rng, graph = np.random.default_rng(0), cc.Graph()
+    weights = rng.standard_normal((192, 100)).astype(cc.DType(half).numpy).astype(np.float32)
+    weights[-1, -1] += 1e-5 * spoilt
+    graph.output("y", graph.input("a", (2, 100)) @ cc.ops.transpose(cc.constant(weights), axes=(1, 0)))
+    module, a = cc.compile(graph, TARGETS[0]), rng.standard_normal((2, 100), np.float32)
+    assert relative_error(module.run({"a": a})[0], np.float64(a) @ weights.T) < 1e-6
+    assert (sum(x.nbytes for x in module.program.constants) < 0.6 * weights.nbytes) != spoilt

@@ -4,6 +4,7 @@ import core_compiler as cc
 
 from . import attention, bottleneck, depthwise, packed, pools, procedures, product, rows, vectors, winograd
 from .bands import find_bands
+from .halves import keep_halves
 from .signs import match_signs
 from .tile import Dot, Tile, dot_intrinsic
 from .transposes import detach_transposes
@@ -32,6 +33,7 @@ STRATEGIES = [
 PASSES = [
     cc.Pass("signs.cpu", "lower", match_signs, key="cpu"),
     cc.Pass("bands.cpu", "lower", find_bands, key="cpu"),
+    cc.Pass("halves.cpu", "lower", keep_halves, key="cpu"),
     cc.Pass("bottlenecks.cpu", "lower", bottleneck.fuse_bottlenecks, key="cpu", priority=-10),
     cc.Pass("transposes.cpu", "lower", detach_transposes, key="cpu", priority=-20),
 ]

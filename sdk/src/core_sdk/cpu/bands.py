@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from itertools import takewhile
 
 import numpy as np
 
 import core_compiler as cc
 from core_compiler import DType, Value, ir, ops
 from core_compiler.ir import Expr, Tensor
+
+from .rivals import is_rivalled
 
 _HIDES = -1e30
 """A bias as low as this leaves a key no weight beside any other's."""
@@ -142,7 +143,4 @@ def _zeroing(value: Value, _: Mapping[Value, int]) -> Value | None:
 
 
 def find_bands(graph: cc.Graph, target: cc.Target, _: cc.Precision | None = None) -> cc.Graph:
-    nearer = set(takewhile(lambda key: key != "cpu", target.keys))
-    if any(x.key in nearer and x.op == "attention" for _, x in target.registry.collect("strategies")):
-        return graph  # a more specific key must still see each attention
-    return graph.rewrite(_banded).rewrite(_zeroing)
+    return graph if is_rivalled(target, "attention") else graph.rewrite(_banded).rewrite(_zeroing)

@@ -6,6 +6,7 @@ from support import relative_error
 
 import core_compiler as cc
 from core_compiler import ops
+from core_sdk import interpreter
 
 TARGETS = ["llvm -num-cores=2", "llvm -mcpu=haswell -num-cores=3", "llvm -mcpu=x86-64 -num-cores=1"]
 LOWEST = np.finfo(np.float32).min
@@ -79,3 +80,16 @@ def test_repeated_heads_and_the_guard_against_nan_cost_no_pass_over_the_cache():
         right = expected(*inputs.values(), bias).reshape(1, 6, count, 16)
         bias[0], right[:, :, 0] = -np.inf, 0
         assert relative_error(module.run(inputs | {"bias": bias})[0], right) < 1e-5
+
+
+@pytest.mark.parametrize("count", [2, 19])
+def test_the_interpreter_finds_no_fault(count):
+    graph, queries, keys = cc.Graph(), cc.Size.free("queries", 20), cc.Size.free("keys", 140)
+    bias = graph.input("bias", (queries, keys))
+    graph.output("y", ops.attention(*operands(graph, queries, keys, (1, 2), 5), bias, scale=0.25))
+    inputs = arrays(np.random.default_rng(3), count, 70, (1, 2), 5)
+    inputs["bias"] = np.float32(np.where(np.tri(count, 70, 50), 0, -np.inf))
+    assert (
+        relative_error(interpreter.run(cc.lower(graph, TARGETS[0]), inputs)[0], expected(*inputs.values()))
+        < 1e-5
+    )

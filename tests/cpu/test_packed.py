@@ -5,6 +5,7 @@ import pytest
 from support import relative_error
 
 import core_compiler as cc
+from core_sdk import interpreter
 from core_sdk.algebra.packed import packed_matmul
 
 TARGETS = ["llvm -num-cores=1", "llvm -mcpu=haswell -num-cores=3", "llvm -mcpu=x86-64 -num-cores=1"]
@@ -75,3 +76,11 @@ def test_weights_that_a_half_type_holds_take_half_the_room(half, spoilt):
     module, a = cc.compile(graph, TARGETS[0]), rng.standard_normal((2, 100), np.float32)
     assert relative_error(module.run({"a": a})[0], np.float64(a) @ weights.T) < 1e-6
     assert (sum(x.nbytes for x in module.program.constants) < 0.6 * weights.nbytes) != spoilt
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_the_interpreter_finds_no_fault(rounds):
+    rng = np.random.default_rng(1)
+    graph, meaning = product(rng, (cc.Size.free("rows", 20),), 72, 50, 4, 32, "bytes", rounds)
+    a = rng.standard_normal((13, 72), np.float32)
+    assert relative_error(interpreter.run(cc.lower(graph, TARGETS[0]), {"a": a})[0], meaning(a)) < 1e-5

@@ -213,3 +213,13 @@ def test_an_encoder_layer_is_one_program_for_every_batch_and_length():
     constants = dict(words=real(6, 8), places=real(9, 8), g=real(8), b=real(8), w=real(8, 24), bias=real(24))
     free = dict.fromkeys(feeds[0], ("batch", "length"))
     assert len(check(text, feeds, free=free, **constants).modules) == 1
+
+
+@pytest.mark.parametrize("target", ["llvm", "opencl"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_activations_round_as_in_onnx_runtime(target, dtype):
+    """Unrounded, they would differ by half a per cent."""
+    inputs = [real(1, 9, 128).astype(dtype), Constant(codes(48, 4, 16)), Constant(real(48, 4).astype(dtype))]
+    agree(
+        "MatMulNBits", *inputs, K=128, N=48, block_size=32, accuracy_level=4, target=target, tolerance=1.5e-3
+    )

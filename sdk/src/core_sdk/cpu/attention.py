@@ -65,8 +65,8 @@ def attention(k: ir.Builder, w: cc.Workload, *, vectors: int) -> None:
             few.attend(tuple(group), k.assume(unit, 0, few.parts - 1))
         if many:
             with k.otherwise(), k.when(unit // few.together < blocks):
-                head = (*group[:-1], group[-1] * few.together + unit % few.together)
-                attend(head, k.assume(unit // few.together, 0, cc.bound(blocks) - 1))
+                block = k.assume(unit // few.together, 0, cc.bound(blocks) - 1)
+                attend((*group[:-1], group[-1] * few.together + unit % few.together), block)
     few.join()
 
 

@@ -78,9 +78,9 @@ class _Rows:
                         self.offsets, place, -total * (zeros[()].cast(DType.INT32) if self.centred else 1)
                     )
                     continue
-                step, inverse = self._steps(read) if w.attrs["rounds"] else (None, None)
+                steps = self._steps(read) if w.attrs["rounds"] else None
                 for at in k.vectors(self.block, self.lanes):
-                    value = read(at) if step is None else ir.unary("rint", read(at) * inverse) * step
+                    value = ir.unary("rint", read(at) * steps[1]) * steps[0] if steps else read(at)
                     k.store(self.values, (*place, at), value)
 
     def _steps(self, read: Reader) -> tuple[Expr, Expr]:
@@ -138,11 +138,12 @@ class _Panels:
 
     def _codes(self, word: Expr, n: int, zero: Expr) -> Expr:
         """The nth operand in a word: four codes for a dot instruction, or else one less its zero point."""
-        mask, shifted = (1 << self.bits) - 1, word >> n * self.bits
+        mask: int = (1 << self.bits) - 1
+        shifted: Expr = word >> n * self.bits
         if self.dot.intrinsic:
             return ir.bitcast(shifted & mask * 0x0101_0101, ir.parse_type(self.dot.intrinsic.params[2])[0])
         if self.real is DType.FLOAT32 and zero.dtype.size == 1:  # which saves a conversion
-            return ir.bitcast(shifted & mask | _TWO_TO_23, self.real) - (zero.cast(self.real) + 2**23)
+            return ir.bitcast(shifted & mask | _TWO_TO_23, self.real) - (zero.cast(self.real) + (1 << 23))
         return (shifted & mask).cast(DType.INT32).cast(self.real) - zero.cast(self.real)
 
     def multiply(self, sums: Buffer, at: Expr, first: Expr, height: int, panel: Expr) -> None:

@@ -139,7 +139,7 @@ class Session:
         sizes = {axis: n for x, shape in given for axis, n in zip(x.axes or (), shape, strict=False)}
         batch, tried, errors = next((shape[0] for _, shape in given if shape), 1), [], []
         for start in (0, 0, batch):  # A failure may teach the module what a size must be.
-            known = {**self._module.needed_sizes(), **sizes}
+            known: dict[Any, int] = {**self._module.needed_sizes(), **sizes}
             shapes = {
                 x: self._first_shape(x, known, start, batch) for x in self._inputs if x.name in self._state
             }

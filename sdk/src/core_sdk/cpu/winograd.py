@@ -62,7 +62,7 @@ def _estimates(w: cc.Workload) -> list[tuple[float, int, int, int, int]]:
         tiles, positions = math.prod(_counts(w, _likely(w), height, width)), (height + 2) * (width + 2)
         fetching = positions * channels * filters * operand.size / BYTES_PER_CYCLE
         transforms = tiles * positions * (channels / dot.lanes + vectors) * (1.5 + positions / 24)
-        shapes = tile_shapes(w.target.machine, min(tiles, 6) if free else tiles, vectors)
+        shapes = tile_shapes(w.target.machine, min(tiles, 8) if free else tiles, vectors)
         for step, shape in sorted((cover_cycles(tiles, vectors, x), x) for x in shapes)[:4]:
             products = positions * (channels / dot.group + 4) * step
             cycles = max(products, fetching) + 0.2 * min(products, fetching) + transforms

@@ -116,7 +116,7 @@ def language(folder, gguf):
     contenders = {"ours": ours(model), "ONNX Runtime GenAI": genai(folder)} | (
         {"llama.cpp": llama(gguf)} if gguf else {}
     )
-    counting = model.tokenizer.encode("One, two, three, four, five, six. " * LONG)[:LONG]
+    counting = model.tokenizer.encode("One, two, three, four, five, six. " * (LONG // 10))[:LONG]
     assert {start()(counting[:PROMPT]) for start in contenders.values()} == {counting[PROMPT]}
     rates(contenders["ours"], counting)  # which compiles for the longer cache
     rounds = [{name: rates(start, counting) for name, start in contenders.items()} for _ in range(ROUNDS)]

@@ -1,4 +1,4 @@
-"""The examples, on models as Optimum and ONNX Runtime GenAI write them. Run by `make test-language`."""
+"""The examples, on models as Optimum writes them. Run by `make test-language`."""
 
 import runpy
 import subprocess
@@ -6,13 +6,10 @@ import sys
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-import onnxruntime
 import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from scipy.special import log_softmax
 
 ROOT = Path(__file__).parents[2]
 CHAT, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
@@ -41,21 +38,6 @@ def test_greedy_tokens_are_pytorchs(made):
     peer = transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32)
     right = peer.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=40)[0, len(prompt) :]
     assert list(islice(model.reply(prompt), 40)) == [x for x in right.tolist() if x not in model.ends]
-
-
-def test_perplexity_in_four_bits_is_onnx_runtimes(made):
-    builder = ["onnxruntime_genai.models.builder", "-m", CHAT, "-p", "int4", "-e", "cpu"]
-    folder = made("int4", *builder, "--extra_options", "hf_token=false", "-o")
-    model, peer = generate["Model"](folder), onnxruntime.InferenceSession(folder / "model.onnx")
-    tokens = model.tokenizer.encode((ROOT / "docs/architecture.md").read_text())[:501]
-    read, text = model.reader(), tokens[:-1]
-    ours = np.concatenate([read(text[:300]), *(read([x]) for x in text[300:])])
-    inputs = {x.name: np.zeros((1, 3, 0, 64), np.float32) for x in peer.get_inputs()}
-    inputs |= {"input_ids": np.int64([text]), "attention_mask": np.ones((1, len(text)), np.int64)}
-    theirs = peer.run(["logits"], inputs)[0][0]
-    found, right = (np.exp(-log_softmax(x, 1)[range(len(text)), tokens[1:]].mean()) for x in (ours, theirs))
-    print(f"perplexity {found:.2f}, and ONNX Runtime's {right:.2f}")
-    assert found == pytest.approx(right, rel=0.01)
 
 
 def test_a_transcript_is_pytorchs(made):

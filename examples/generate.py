@@ -21,6 +21,13 @@ import core_compiler as cc
 LONGEST_REPLY = 500
 STRETCH = 256
 """A prompt is fed in stretches, since the model gives logits for every token of each."""
+LIMITS = {
+    "batch_size": 1,
+    "sequence_length": STRETCH,
+    "past_sequence_length": 8192,
+    "total_sequence_length": 8192,
+}
+"""Without them, it would compile again as the text grows."""
 
 
 class Model:
@@ -30,9 +37,12 @@ class Model:
             config |= json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
         config |= config.get("model", {})
         path = folder / config.get("decoder", {}).get("filename", "model.onnx")
-        self.names = [x.name for x in onnx.load(path, load_external_data=False).graph.input]
+        inputs = onnx.load(path, load_external_data=False).graph.input
+        self.names = [x.name for x in inputs]
+        sizes = {axis.dim_param for x in inputs for axis in x.type.tensor_type.shape.dim}
+        limits = {name: n for name, n in LIMITS.items() if name in sizes}
         state = {x: x.replace("past_key_values", "present") for x in self.names if "past_key_values" in x}
-        self.module = cc.compile(path, target, state=state)
+        self.module = cc.compile(path, target, state=state, limits=limits)
         self.ends = np.ravel(config.get("eos_token_id", []))
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
 

@@ -25,7 +25,7 @@ def test_perplexity_in_four_bits_is_onnx_runtimes(pytestconfig):
     )
     tokens = model.tokenizer.encode((ROOT / "docs/architecture.md").read_text())[:501]
     read, text = model.reader(), tokens[:-1]
-    ours = np.concatenate([read(text[:300]), *(read([x]) for x in text[300:])])
+    ours = np.concatenate([read(text[:250]), *(read([x]) for x in text[250:])])
     inputs = {x.name: np.zeros((1, 3, 0, 64), np.float32) for x in peer.get_inputs()}
     inputs |= {"input_ids": np.int64([text]), "attention_mask": np.ones((1, len(text)), np.int64)}
     theirs = peer.run(["logits"], inputs)[0][0]

@@ -34,7 +34,7 @@ def made(pytestconfig):
 
 def test_greedy_tokens_are_pytorchs(made):
     model = generate["Model"](made("float32", *OPTIMUM, CHAT))
-    prompt = model.prompt("Sum this up: " + SPEECH * 32)  # which outgrows the first cache
+    prompt = model.prompt("Sum this up: " + SPEECH * 32)  # in several stretches
     peer = transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32)
     right = peer.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=40)[0, len(prompt) :]
     assert list(islice(model.reply(prompt), 40)) == [x for x in right.tolist() if x not in model.ends]

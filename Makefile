@@ -6,7 +6,7 @@ TORCH := torch==2.13.0 transformers
 # The tests start hundreds of Pythons, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-torch test-torch-slow test-tensorflow test-libraries test-language lint docs bench wheels setup
+.PHONY: demo test test-slow test-torch test-torch-slow test-tensorflow test-libraries test-language test-genai lint docs bench wheels setup
 
 demo: setup
 	$(BIN)/sdk demo
@@ -15,7 +15,7 @@ test: lint test-torch
 	$(BIN)/pytest -n auto
 
 # MXNet's last release needs a NumPy that needs Python 3.11.
-test-slow: setup test-torch test-torch-slow test-tensorflow test-libraries test-language
+test-slow: setup test-torch test-torch-slow test-tensorflow test-libraries test-language test-genai
 	.venv-torch/bin/pip install --quiet $(TORCH)
 	$(UV) venv --allow-existing --python 3.11 .venv-mxnet
 	$(UV) pip install --python .venv-mxnet mxnet==1.9.1 'numpy<1.24'
@@ -26,8 +26,9 @@ test-slow: setup test-torch test-torch-slow test-tensorflow test-libraries test-
 test-torch: FRAMEWORK := torch==2.13.0
 test-tensorflow: FRAMEWORK := tensorflow-cpu tf2onnx
 test-libraries: FRAMEWORK := magika rapidocr-onnxruntime
-test-language: FRAMEWORK := torch 'optimum-onnx[onnxruntime]' onnxruntime-genai onnx-ir piper-tts scipy soundfile
-test-torch test-tensorflow test-libraries test-language: test-%:
+test-language: FRAMEWORK := torch 'optimum-onnx[onnxruntime]' piper-tts scipy soundfile
+test-genai: FRAMEWORK := torch transformers onnxruntime-genai onnx-ir scipy
+test-torch test-tensorflow test-libraries test-language test-genai: test-%:
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet pytest $(FRAMEWORK) -e ./core -e ./sdk -e ./plugins/llvm
 	.venv-$*/bin/pytest tests/frameworks/$*_cases.py

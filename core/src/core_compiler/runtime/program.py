@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -38,8 +39,12 @@ class TensorSpec:
         return whole
 
     def around(self, corner: Array) -> Array:
-        """An array of the whole `shape`, which has a smaller one for its first corner."""
-        whole = np.zeros(self.shape, self.dtype.numpy)
+        """An array of the whole `shape`, which has a smaller one for its first corner.
+
+        NumPy would ask for huge pages, so that a cache's first row cost megabytes for each head.
+        """
+        zeros = mmap.mmap(-1, self.nbytes or 1, access=mmap.ACCESS_COPY)
+        whole: Array = np.ndarray(self.shape, self.dtype.numpy, zeros)
         whole[tuple(map(slice, corner.shape))] = corner
         return whole
 

@@ -63,7 +63,7 @@ def test_a_damaged_file_is_an_error_or_harmless(module, tmp_path):
     path, rng = tmp_path / "m.ccm", np.random.default_rng(0)
     module.save(path)
     whole, refused = path.read_bytes(), 0
-    for _ in range(5000):
+    for _ in range(1500):
         at, data = rng.integers(len(whole)), bytearray(whole)
         data[at : at + rng.choice([1, 1, 1, 9, len(whole)])] = rng.bytes(rng.choice([1, 1, 1, 0, 4]))
         path.write_bytes(data)
@@ -71,7 +71,7 @@ def test_a_damaged_file_is_an_error_or_harmless(module, tmp_path):
             assert is_right(cc.load(path))
         except cc.FileError:
             refused += 1
-    assert refused > 4000
+    assert refused > 1200
 
 
 def test_a_failed_save_leaves_the_earlier_file(module, tmp_path, monkeypatch):

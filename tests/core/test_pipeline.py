@@ -77,7 +77,10 @@ def test_a_long_sum_keeps_its_precision(name):
     assert relative_error(total, x.sum(dtype=np.float64, keepdims=True)) < 1e-5
 
 
-@pytest.mark.parametrize("target", ["llvm", "llvm -mcpu=haswell", "llvm -mcpu=x86-64 -num-cores=1"])
+@pytest.mark.parametrize(
+    "target",
+    ["llvm", "llvm -mcpu=haswell", pytest.param("llvm -mcpu=x86-64 -num-cores=1", marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("build", [samples.resnet18, samples.mobilenet_v2])
 def test_whole_models_agree_with_onnx_runtime(build, target):
     model = build(64)

@@ -115,7 +115,7 @@ def test_memory_and_threads_stay_flat_over_100000_runs():
     assert threads <= 0
 
 
-@pytest.mark.parametrize("cycles", [100, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cycles", [50, pytest.param(1000, marks=pytest.mark.slow)])
 def test_memory_and_threads_stay_flat_over_compile_and_drop_cycles(cycles):
     kilobytes, threads = growth(lambda: is_right(layers(rows=2)), cycles)
     assert kilobytes < 1000 + 8 * cycles

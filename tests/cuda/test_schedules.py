@@ -27,7 +27,9 @@ def check(name, target, count):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("arch", "count"), [("sm_80", 2), ("sm_90", 7)])
+@pytest.mark.parametrize(
+    ("arch", "count"), [("sm_80", 1), ("sm_90", 3), pytest.param("sm_90", 7, marks=pytest.mark.slow)]
+)
 def test_a_schedule_compiles_and_is_right_in_the_interpreter(name, arch, count):
     check(name, f"cuda -arch={arch}", count)
 

@@ -16,7 +16,7 @@ from core_sdk.checking import doctor, verify
 from core_sdk.export import Compiler
 
 pytestmark = pytest.mark.usefixtures("acl")
-versions = pytest.mark.parametrize("version", ["24.11", "20.08"])
+versions = pytest.mark.parametrize("version", ["24.11", pytest.param("20.08", marks=pytest.mark.slow)])
 LIBRARIES = "usr/lib/aarch64-linux-gnu"
 
 

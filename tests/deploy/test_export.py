@@ -38,8 +38,8 @@ def test_the_example_agrees_with_onnx_runtime(tmp_path, capsys):
     [
         ("aarch64-linux-gnu", "cortex-a76", "cortex-a72", "cortex-a76", "lse"),
         ("aarch64-linux-gnu", "neoverse-v1", "neoverse-n1", "max", "complxnum"),
-        ("x86_64-linux-gnu", "haswell", "Nehalem", "max", "fma"),
-        ("x86_64-linux-gnu", "skylake-avx512", "max", None, "avx512f"),
+        pytest.param("x86_64-linux-gnu", "haswell", "Nehalem", "max", "fma", marks=pytest.mark.slow),
+        pytest.param("x86_64-linux-gnu", "skylake-avx512", "max", None, "avx512f", marks=pytest.mark.slow),
     ],
 )
 def test_the_example_runs_on_its_cpu_and_refuses_an_older(tmp_path, qemu, triple, cpu, old, new, feature):

@@ -85,6 +85,7 @@ def eventually(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_another_architecture_conforms_under_the_emulator(qemu):
     outcome = conformance.check(AARCH64)
     assert outcome.emulated

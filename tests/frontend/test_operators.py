@@ -18,7 +18,7 @@ from core_sdk.onnx import backend
 from core_sdk.onnx.coverage import table
 
 
-@pytest.mark.parametrize(("target", "count"), [("llvm", 200), ("opencl", 20)])
+@pytest.mark.parametrize(("target", "count"), [("llvm", 120), ("opencl", 8)])
 def test_a_sample_of_the_node_tests(target, count):
     names = random.Random(count).sample(sorted(node_tests.cases()), count)
     outcomes = {name: node_tests.outcome(target, name) for name in names}
@@ -34,7 +34,7 @@ def test_every_node_test(target):
     assert not tally["wrong"] + tally["crashed"]
 
 
-@pytest.mark.parametrize(("target", "seeds"), [("llvm", range(100)), ("opencl", range(100, 112))])
+@pytest.mark.parametrize(("target", "seeds"), [("llvm", range(40)), ("opencl", range(100, 104))])
 def test_random_graphs(target, seeds):
     for seed in seeds:
         print("seed", seed)

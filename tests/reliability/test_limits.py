@@ -97,6 +97,13 @@ BEYOND = {
     ),
     "memory for a sparse tensor": (sparse, "memory"),
 }  # fmt: skip
+UNROLLED = ["scan", "scan in a scan", "recurrence"]
+
+
+@pytest.mark.parametrize("case", UNROLLED)
+def test_steps_cost_nothing_to_compile_where_the_target_runs_loops(case):
+    proto = BEYOND[case][0]()
+    assert calls(lambda: cc.compile(proto, "llvm")) < 3_000_000
 
 
 @pytest.mark.parametrize("case", BEYOND)
@@ -107,7 +114,7 @@ def test_a_model_beyond_a_limit_is_refused_quickly_and_in_little_memory(case):
 
     def refuse():
         with memory_cap(), pytest.raises(cc.Error, match=message):
-            cc.compile(proto, "llvm")
+            cc.compile(proto, "opencl" if case in UNROLLED else "llvm")
 
     assert calls(refuse) < 3_000_000
 

@@ -124,8 +124,8 @@ def test_a_strategy_for_mytarget_is_never_silently_ignored(tmp_path, dist):
 @pytest.mark.parametrize(
     ("flags", "needs"),
     [
-        ("--extends llvm", "plugin-llvm"),
-        ("--library", "sdk"),
+        pytest.param("--extends llvm", "plugin-llvm", marks=pytest.mark.slow),
+        pytest.param("--library", "sdk", marks=pytest.mark.slow),
         ("--accelerator", "plugin-llvm"),
         pytest.param("--gpu", "sdk", marks=pytest.mark.slow),
     ],

@@ -45,14 +45,14 @@ def optimize(graph: Graph, target: Target, precision: Precision | None = None) -
     """The graph after the core's and the plugins' passes, ready to be fused or, with a host, placed."""
     if strays := [v for v in graph.values() if v.op is INPUT and v not in graph.inputs.values()]:
         raise ModelError(f"the graph reads `{strays[0]}`, which belongs to another graph")
-    graph = replace(graph, conditions=graph.assumed())
-    graph = lay_out(simplify(run_passes("match", graph, target, precision)))
+    graph = simplify(replace(graph, conditions=graph.assumed()))
+    graph = simplify(lay_out(simplify(run_passes("match", graph, target, precision))))
     return graph if host_of(target) else finish(with_library(graph, target), target, precision)
 
 
 def finish(graph: Graph, target: Target, precision: Precision | None) -> Graph:
     """The passes that follow placement."""
-    graph = run_passes("partition", graph, target, precision)
+    graph = simplify(run_passes("partition", graph, target, precision))
     graph = simplify(run_passes("lower", graph, target, precision))
     return nest_concats(cut_weights(graph, target.machine), target.machine)
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ..errors import TargetError, suggest
 from ..graph.graph import Graph
-from ..graph.passes.simplify import simplify
 from ..plugins.backend import Pass, Phase, Precision
 from ..plugins.target import Target
 
@@ -18,7 +17,6 @@ def run_passes(phase: Phase, graph: Graph, target: Target, precision: Precision 
     for name in set(target.options.decline) - names:
         raise TargetError(f"there is no pass {name!r} to decline. {suggest(name, names)}")
     history, notes = graph.history, []
-    graph = simplify(graph)
     for rewrite in sorted(offered, key=lambda x: (-x.priority, x.name)):
         if rewrite.phase != phase or rewrite.key not in (None, *target.keys):
             continue

@@ -7,6 +7,7 @@ from functools import partial
 import core_compiler as cc
 from core_compiler import DType, Shape, ops
 
+from ..algebra.packed import packed_matmul
 from . import models
 from .case import Case, Draw
 
@@ -155,6 +156,15 @@ def _block(shape: Shape, filters: int, stride: int, d: Draw) -> cc.Value:
     return models.inverted_residual(d, d.input(shape), filters, stride)
 
 
+def _packed(rows: int, d: Draw) -> cc.Value:
+    weights = (
+        d.constant((37, 32), "uint8"),
+        d.constant((37, 2), "float32", (-0.1, 0.1)),
+        d.constant((), "uint8", (8, 8)),
+    )
+    return packed_matmul(d.input((rows, 64)), *weights, bits=4, block=32)
+
+
 def _named(name: str, dtype: str) -> str:
     return f"{name}-{dtype}".removesuffix("-float32")
 
@@ -171,6 +181,8 @@ def cases() -> Iterator[Case]:
         for dtype in ("float32", "float16", "bfloat16"):
             build = partial(_attention, name, dtype)
             yield Case(_named(f"attention.{name}", dtype), build, dtype not in usual)
+    yield Case("packed_matmul.row", partial(_packed, 1))
+    yield Case("packed_matmul.rows", partial(_packed, 11), thorough=True)
     yield Case("fused.dense", _dense)
     yield Case("fused.transposed-matmul", _transposed)
     yield Case("fused.split-heads", _split_heads)

@@ -31,6 +31,10 @@ def _gather_negative(t: str, d: Draw) -> cc.Value:
     return ops.gather(d.input((5,), t), d.given(np.array([-1, -3, 0], np.int32)), axis=0)
 
 
+def _measure(d: Draw) -> cc.Value:
+    return ops.measure(d.input((), "int32", (0, 0)), sizes=(3, 0, 70000), shape=(3,))
+
+
 def _gather_elements(t: str, d: Draw) -> cc.Value:
     return ops.gather_elements(d.input((5, 7), t), d.input((4, 19), "int64", (-7, 6)), axis=1)
 
@@ -49,6 +53,9 @@ _MOVES: dict[str, Callable[[str, Draw], cc.Value]] = {
     "gather.negative": _gather_negative,
     "gather.out-of-range": lambda t, d: ops.gather(d.input((3, 7), t), d.input((19,), "int32"), axis=1),
     "gather_elements.columns": _gather_elements,
+    "update.rows": lambda t, d: ops.update(
+        d.input((2, 9, 19), t), d.input((2, 3, 19), t), d.input((2,), "int32", (0, 6)), axis=1
+    ),
 }
 _ALSO = {"transpose.matrix": "uint8", "concat.channels": "int8", "pad.constant": "float16"}
 
@@ -58,3 +65,5 @@ def cases() -> Iterator[Case]:
         yield Case(name, partial(build, "float32"))
         for dtype in ("bool", "int8", "uint8", "float16", "int64"):
             yield Case(f"{name}-{dtype}", partial(build, dtype), thorough=_ALSO.get(name) != dtype)
+    yield Case("arange", lambda d: ops.arange(d.input((), "int32", (-99, 99)), count=37))
+    yield Case("measure", _measure)

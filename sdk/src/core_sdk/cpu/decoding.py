@@ -76,7 +76,8 @@ class Decoding:
                 for n in k.range(self.together):
                     row = (*head[:-1], head[-1] + n, query)
                     scores = self._scores(products, n, row, start, count)
-                    top = ir.fold_lanes(higher, k.let(reduce(higher, scores, ir.splat(peaks[n], lanes))))
+                    most = reduce(lambda a, b: k.let(higher(a, b)), scores, ir.splat(peaks[n], lanes))
+                    top = ir.fold_lanes(higher, most)
                     peak = k.let(top)
                     fade, powers = k.let(ir.unary("exp", peaks[n] - peak)), []
                     for number, score in enumerate(scores):

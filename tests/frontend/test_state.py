@@ -53,6 +53,15 @@ def test_a_cache_outgrows_its_program_and_the_model_still_runs_by_hand():
     assert len(module.modules) == 2
 
 
+def test_lengths_that_keep_in_step_outgrow_their_limits_together():
+    inputs, free = {"past": real(1, 2), "mask": real(1, 3)}, {"past": (1, "old"), "mask": (1, "total")}
+    module = cc.compile(model_of("y = Concat<axis=1>(past, mask)", inputs, free=free))
+    for n in (3, 512, 513, 514):
+        past, mask = real(1, n - 1), real(1, n)
+        assert_close(module.run({"past": past, "mask": mask}), [np.hstack([past, mask])])
+    assert len(module.modules) == 2
+
+
 def test_a_failed_run_leaves_a_saved_modules_session_as_it_was(tmp_path):
     cc.compile(decoder(), state=STATE, limits={"batch": 1, "new": 4, "old": 6}).save(tmp_path / "m.ccm")
     session, steps = cc.load(tmp_path / "m.ccm").session(), [ids(1, 4), ids(1, 3, 1)]

@@ -138,6 +138,10 @@ class Variants:
         ranked = [x.axes for x in inputs if x.axes and len(x.axes) > 1]
         batches = {axes[0] for axes in ranked} - {axis for axes in ranked for axis in axes[1:]}
         ranges = self._grown | {x: (0, n) for x, n in self.limits.items() if x not in size_names(inputs)}
+        pairs = (
+            zip(x.axes or (), shape or (), strict=False) for x, shape in zip(inputs, shapes, strict=True)
+        )
+        given = [n for pair in pairs for axis, n in pair if isinstance(axis, str) and isinstance(n, int)]
 
         def size(axis: int | str, n: int | str) -> int | str:
             if isinstance(axis, int):
@@ -154,8 +158,10 @@ class Variants:
             axis = self._equal.get(axis, axis)
             if limit is None:
                 most = self._most[axis] = max(int(n), self._most.get(axis, 0))
+                # A cache's length trails the total's by a step, and would pass its limit in the next run.
+                near = max(m for m in (most, *given) if m <= most + most // 64)
                 ladder = (
-                    _power_of(_BATCH, most) if axis in batches else _LENGTH * _power_of(4, most / _LENGTH)
+                    _power_of(_BATCH, most) if axis in batches else _LENGTH * _power_of(4, near / _LENGTH)
                 )
                 limit = ladder if generous else _power_of(2, int(n))
             least, greatest = self.valid.get(axis, (0, limit))

@@ -14,7 +14,7 @@ import pytest
 
 import core_compiler as cc
 
-X = np.ones((1, 600), np.float32)
+X = np.ones((9, 600), np.float32)  # with fewer rows, whole weights are kept in a half type
 
 
 def saved(path, weight):
@@ -75,7 +75,7 @@ def test_a_forked_child_outlives_the_file_and_its_parent(path):
 import os, sys, numpy as np, core_compiler as cc
 module = cc.load(sys.argv[1])
 if not os.fork():
-    print(flush=True), input(), print(module.run({"x": np.ones((1, 600), "f")})[0].min())
+    print(flush=True), input(), print(module.run({"x": np.ones((9, 600), "f")})[0].min())
 """
     command = [sys.executable, "-c", script, path]
     with subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:

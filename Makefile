@@ -11,8 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: setup
 	$(BIN)/sdk demo
 
-test: lint test-torch
-	$(BIN)/pytest -n auto
+test:
+	$(MAKE) -j2 lint test-torch
+	$(BIN)/pytest -n auto --dist worksteal
 
 # MXNet's last release needs a NumPy that needs Python 3.11.
 test-slow: setup test-torch test-torch-slow test-tensorflow test-libraries test-language test-genai

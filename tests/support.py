@@ -3,6 +3,7 @@
 import numpy as np
 
 import core_compiler as cc
+from core_sdk import conformance
 
 
 def relative_error(result, expected):
@@ -34,3 +35,8 @@ def check_against_definition(graph, target, tolerance=1e-5, **options):
         else:
             assert relative_error(result, expected) < tolerance
     return module
+
+
+def sample_of_cases():
+    """A quarter of the conformance suite's usual cases, and the checks of the descriptor and the device."""
+    return ["de*", *[case.name for case in conformance.CASES if not case.thorough][::4]]

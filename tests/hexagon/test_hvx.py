@@ -102,7 +102,7 @@ def random_formula(d):
     return ops.reduce(y, kind="max", axes=(1,)) if rng.integers(4) == 0 else y
 
 
-COUNTS = [12, pytest.param(300, marks=pytest.mark.slow)]
+COUNTS = [25, pytest.param(300, marks=pytest.mark.slow)]
 SHIFTED_PRODUCT, NARROW_POOLS = 158, (4, 43, 135)
 """Draws that LLVM miscompiles, unless the plugin steers around it."""
 

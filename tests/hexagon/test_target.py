@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import sample_of_cases
 
 import core_compiler as cc
 from core_compiler import ops
@@ -24,6 +25,11 @@ def dense():
     return graph
 
 
+def test_a_sample_conforms():
+    assert conformance.check("hexagon", only=sample_of_cases()).ok
+
+
+@pytest.mark.slow
 def test_sdk_test_passes(capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["test", "hexagon"])

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pyopencl as cl
 import pytest
-from support import check_against_definition, random_inputs
+from support import check_against_definition, random_inputs, sample_of_cases
 
 import core_compiler as cc
 from core_compiler import ir, ops
@@ -30,13 +30,12 @@ def module():
     return cc.compile(product(), "opencl")
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        "opencl",
-        *(pytest.param(f"opencl {x}", marks=pytest.mark.slow) for x in ("-schedules=gpu", "-device=mali")),
-    ],
-)
+def test_a_sample_conforms():
+    assert conformance.check("opencl", only=sample_of_cases()).ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["opencl", "opencl -schedules=gpu", "opencl -device=mali"])
 def test_conformance(target):
     outcome = conformance.check(target)
     assert outcome.ok, outcome

@@ -103,6 +103,7 @@ def test_a_plugin_installs_from_a_git_url(tmp_path):
     user.sh('python -c "$1"', RUN)
 
 
+@pytest.mark.slow
 def test_a_strategy_for_mytarget_is_never_silently_ignored(tmp_path, dist):
     """The whole tutorial, from an SDK that was installed from its sdist."""
     user = Environment(tmp_path)
